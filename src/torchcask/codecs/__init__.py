@@ -1,0 +1,1 @@
+"""The schema as bytes, in each encoding."""

@@ -1,0 +1,30 @@
+"""Every difference between the torch versions that we support, and nothing else."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from torch.utils._pytree import TreeSpec
+
+TORCH_VERSION = str(torch.__version__)
+
+
+def children_of(spec: "TreeSpec") -> list["TreeSpec"]:
+    return list(spec.children() if hasattr(spec, "children") else spec.children_specs)
+
+
+def symbol_hints(shape_env: Any) -> dict[Any, Any]:
+    """The sizes that a program was traced with, by symbol."""
+    newer = hasattr(shape_env, "backed_var_to_val")
+    return shape_env.backed_var_to_val if newer else shape_env.var_to_val  # type: ignore[no-any-return]
+
+
+def skip_unbacked_names(shape_env: Any, counter: str, count: int) -> None:
+    """Makes a ShapeEnv number its next symbols from `count` on."""
+    if isinstance(getattr(shape_env, counter), int):
+        setattr(shape_env, counter, count)
+    else:
+        import itertools
+
+        setattr(shape_env, counter, itertools.count(count))

@@ -1,0 +1,100 @@
+"""Every error that torchcask raises. Each says what is wrong, where, and the way out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class CaskError(Exception):
+    """The base of every torchcask error. `file` is the file that it is about, if any."""
+
+    file: str | None = None
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return printable(f"{self.file}: {message}" if self.file else message)
+
+
+class AccessError(CaskError):
+    """A file or URL cannot be read or written."""
+
+
+class ForeignFileError(CaskError):
+    """The input is not a torchcask file."""
+
+
+class DamagedError(CaskError):
+    """The file's bytes are not the ones that were saved."""
+
+
+class InvalidError(CaskError):
+    """The checksums hold, but the contents break the format's rules."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}. Save it again from the original program."
+
+
+class LimitError(CaskError):
+    """The input is past one of the limits in `torchcask.limits`."""
+
+
+class VersionError(CaskError):
+    """The file needs another version of torchcask, of torch or of an operator."""
+
+
+class UnsupportedError(CaskError):
+    """Something cannot be stored, converted or moved exactly."""
+
+
+class UnknownOperatorError(CaskError):
+    """The program calls an operator that this process has not registered."""
+
+
+class UnknownClassError(CaskError):
+    """A weight is of a class that this process has not imported."""
+
+
+class ForbiddenError(CaskError):
+    """The file asks for something that only a trusted file may."""
+
+
+class UsageError(CaskError, ValueError):
+    """A torchcask function was given a wrong argument."""
+
+
+class InputError(CaskError, ValueError):
+    """A loaded program was called with inputs that it was not exported for."""
+
+
+class CaskWarning(UserWarning):
+    """Something that affects no result was left out, or a request had no effect."""
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+@contextmanager
+def placed(place: str) -> Iterator[None]:
+    """Puts the place, such as a node or a weight, in front of any error from the block."""
+    try:
+        yield
+    except CaskError as error:
+        error.args = (f"{place}: {error.args[0]}",)
+        raise
+
+
+@contextmanager
+def about(file: str) -> Iterator[None]:
+    """Names `file` in any error from the block, and reports the system's errors as ours."""
+    try:
+        try:
+            yield
+        except OSError as error:
+            cause = error.strerror or str(error) or type(error).__name__
+            raise AccessError(
+                f"{cause}. Check the path, its permissions and the free space."
+            ) from error
+    except CaskError as error:
+        error.file = error.file or file
+        raise

@@ -1,0 +1,1 @@
+"""`ExportedProgram` to the schema and back."""

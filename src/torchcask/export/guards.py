@@ -1,0 +1,150 @@
+"""Guards: torch keeps them as Python source, and we as trees. The source is parsed, never run."""
+
+import ast
+from collections.abc import Sequence
+
+from torchcask.errors import UnsupportedError
+from torchcask.limits import MAX_NESTING, check_limit
+from torchcask.runtime.structure import keys_of, leaf_paths
+from torchcask.schema.arguments import encode_float
+from torchcask.schema.expressions import MATH_FUNCTIONS, Call, Expression, Probe, spell
+from torchcask.schema.program import Convention
+
+# fmt: off
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv",
+    ast.Mod: "mod", ast.Pow: "pow", ast.LShift: "lshift", ast.RShift: "rshift",
+    ast.BitAnd: "bit_and", ast.BitOr: "bit_or", ast.BitXor: "bit_xor", ast.USub: "neg",
+    ast.Not: "not", ast.And: "and", ast.Or: "or", ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt",
+    ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
+}
+_SPELLINGS = {
+    "float": "torch.sym_float", "round_to": "round",
+    "is_dense": "IsNonOverlappingAndDenseIndicator",
+    **{name: f"math.{name}" for name in ("floor", "ceil", "trunc", *MATH_FUNCTIONS)},
+}
+_FUNCTIONS = {text: name for name, text in _SPELLINGS.items()} | {
+    "min": "min", "max": "max", "abs": "abs", "round": "round", "float": "float", "int": "trunc",
+    "torch.sym_min": "min", "torch.sym_max": "max", "torch.sym_not": "not",
+    "torch.sym_int": "trunc", "torch.sym_ite": "where", "math.pow": "float_pow",
+    **{f"torch._sym_{name}": name for name in MATH_FUNCTIONS},
+}
+# fmt: on
+
+
+def encode_guards(sources: Sequence[str], convention: Convention) -> tuple[Expression, ...]:
+    parser, guards = _Parser(convention), []
+    for source in sources:
+        try:
+            guards.append(parser.parse(ast.parse(source, mode="eval").body, 0))
+        except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError):
+            raise UnsupportedError(
+                f"the guard {source[:300]!r} is not arithmetic on the inputs' sizes, so it could "
+                "not be enforced. Export with explicit torch.export.Dim ranges."
+            ) from None
+    return tuple(guards)
+
+
+def decode_guards(guards: Sequence[Expression], convention: Convention) -> list[str]:
+    """In torch's notation, for its tools. We enforce the trees."""
+    paths = []
+    for name, tree in convention.parameters():
+        paths += leaf_paths(tree, f"L[{name!r}]")
+    # A key with no literal, such as an enum's member, leaves only the input's number.
+    paths = [path if "[<" not in path else f"L['flat_args'][{at}]" for at, path in enumerate(paths)]
+    return [spell(guard, paths, _SPELLINGS) for guard in guards]
+
+
+def _path(node: ast.expr) -> list[object]:
+    """`L['x'].mask[0]` as `['x', 'mask', 0]`."""
+    match node:
+        case ast.Name("L"):
+            return []
+        case ast.Attribute(base, name):
+            return [*_path(base), name]
+        case ast.Subscript(base, key):
+            return [*_path(base), ast.literal_eval(key)]
+    raise ValueError
+
+
+class _Parser:
+    def __init__(self, convention: Convention) -> None:
+        self._convention, self._parameters = convention, convention.parameters()
+
+    def _input(self, node: ast.expr) -> int:
+        """The place among the flat inputs of the one that `node` names."""
+        root, *path = _path(node)
+        names = [name for name, _ in self._parameters]
+        positional = len(self._convention.inputs.children[0].children)
+        if root in names:
+            at = names.index(str(root))
+        elif root == "flat_args":
+            return range(self._convention.inputs.count_leaves()).index(path[0])  # type: ignore[arg-type]
+        elif isinstance(key := path.pop(0), str):  # one of a `**root`
+            at = names.index(key, positional)
+        else:  # one of a `*root`
+            at = (
+                names.index(name)
+                if (name := f"{root}_{key}") in names
+                else range(positional).index(key)
+            )  # type: ignore[arg-type]
+        start, tree = (
+            sum(t.count_leaves() for _, t in self._parameters[:at]),
+            self._parameters[at][1],
+        )
+        for key in path:
+            keys = keys_of(tree)
+            at = (
+                keys.index(key)
+                if key in keys or "dict" in tree.kind
+                else range(len(keys)).index(key)
+            )  # type: ignore[arg-type]
+            start, tree = (
+                start + sum(t.count_leaves() for t in tree.children[:at]),
+                tree.children[at],
+            )
+        if tree.kind != "leaf":
+            raise ValueError
+        return start
+
+    def parse(self, node: ast.expr, depth: int) -> Expression:
+        check_limit("the nesting of a guard", depth, MAX_NESTING)
+
+        def call(name: str, *args: ast.expr) -> Call:
+            return Call(name, tuple(self.parse(arg, depth + 1) for arg in args))
+
+        match node:
+            case ast.Constant(int(value)):
+                return value
+            case ast.Constant(float(value)):
+                return encode_float(value)
+            case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as value)):
+                return self.parse(ast.Constant(-value), depth)
+            case ast.Name("inf" | "nan" as name) | ast.Attribute(
+                ast.Name("math"), "inf" | "nan" as name
+            ):
+                return encode_float(float(name))
+            case ast.BinOp(left, ast.Add() | ast.Mult() as op, right):
+                chain = [right]
+                while isinstance(left, ast.BinOp) and type(left.op) is type(op):
+                    left, chain = left.left, [left.right, *chain]
+                return call(_OPERATORS[type(op)], left, *chain)
+            case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
+                return call(_OPERATORS[type(operator)], left, right)
+            case ast.UnaryOp(unary, operand):
+                return call(_OPERATORS[type(unary)], operand)
+            case ast.BoolOp(joint, values):
+                return call(_OPERATORS[type(joint)], *values)
+            case ast.IfExp(test, yes, no):
+                return call("where", test, yes, no)
+            case ast.Subscript(
+                ast.Call(ast.Attribute(source, "size" | "stride" as what), [], []),
+                ast.Constant(int(dim)),
+            ):
+                return Probe(self._input(source), what, dim)
+            case ast.Call(ast.Attribute(source, "storage_offset"), [], []):
+                return Probe(self._input(source), "storage_offset")
+            case ast.Call(function, args, []):
+                name = _FUNCTIONS[ast.unparse(function)]
+                return call("round_to" if name == "round" and len(args) == 2 else name, *args)
+        return Probe(self._input(node), "value")

@@ -1,0 +1,114 @@
+"""The `ExportedProgram` that we return: torch's, but it enforces its guards without example inputs."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch._export import verifier
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from torchcask.export.guards import encode_guards
+from torchcask.export.signature import encode_convention
+from torchcask.export.symbols import SymbolEncoder
+from torchcask.export.types import encode_type
+from torchcask.operators.handlers import HANDLERS
+from torchcask.runtime.inputs import InputChecker
+from torchcask.runtime.structure import builder
+
+
+class LoadedProgram(ExportedProgram):
+    opset_version: dict[str, int]
+
+    def module(self, check_guards: bool = True) -> torch.fx.GraphModule:
+        """torch checks guards by running their text, and only if it has example inputs."""
+        module = super().module(check_guards=False)
+        if check_guards:
+            module.validate_inputs = False  # type: ignore[assignment]
+            module.register_forward_pre_hook(_CheckInputs(self), with_kwargs=True, prepend=True)
+        return module
+
+    def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
+        plain = copy.copy(self)
+        plain.__class__ = ExportedProgram
+        _name_sources(plain)
+        return self._adopt(plain.run_decompositions(*args, **kwargs))
+
+    def _update(self, *args: Any, **kwargs: Any) -> ExportedProgram:
+        return self._adopt(super()._update(*args, **kwargs))
+
+    def _adopt(self, derived: Any) -> ExportedProgram:
+        derived.__class__, derived.opset_version = LoadedProgram, self.opset_version
+        derived._guards_code = list(dict.fromkeys([*self._guards_code, *derived._guards_code]))
+        return derived  # type: ignore[no-any-return]
+
+
+def _user_values(ep: ExportedProgram) -> list[Any]:
+    """The fake tensor, symbol or constant of each of the caller's inputs."""
+    pairs = zip(ep.graph.find_nodes(op="placeholder"), ep.graph_signature.input_specs, strict=True)
+    return [
+        getattr(spec.arg, "value", node.meta.get("val"))
+        for node, spec in pairs
+        if spec.kind == InputKind.USER_INPUT
+    ]
+
+
+def _name_sources(ep: ExportedProgram) -> None:
+    """Tells the ShapeEnv where its symbols come from, or it drops the guards that lowering adds."""
+    from torch._dynamo import source
+
+    for at, value in enumerate(_user_values(ep)):
+        origin: Any = source.GetItemSource(source.LocalSource("flat_args"), at)
+        found = [(value, origin)]
+        if isinstance(value, torch.Tensor):
+            size = source.TensorProperty.SIZE
+            found = [
+                (s, source.TensorPropertySource(origin, size, d)) for d, s in enumerate(value.shape)
+            ]
+        for size, where in found:
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                size.node.shape_env.var_to_sources.setdefault(size.node.expr, [where])
+
+
+class _CheckInputs:
+    def __init__(self, ep: Any) -> None:
+        symbols = SymbolEncoder()
+        self._convention = encode_convention(ep.module_call_graph[0].signature)
+        self._types = [encode_type(value, symbols) for value in _user_values(ep)]
+        self._ranges = symbols.ranges(ep.range_constraints)
+        self._guards = encode_guards(ep._guards_code, self._convention)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        # Not dtypes: torch does not, and its module may be cast.
+        self._check = InputChecker(self._convention, self._types, self._ranges, self._guards, False)
+        self._build = builder(self._convention.inputs)
+
+    def __call__(self, _: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Hands on the arguments in just the form that torch's generated code takes apart."""
+        return self._build(iter(self._check(args, kwargs)))  # type: ignore[no-any-return]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_check", "_build")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._prepare()
+
+
+@functools.cache
+def verifier_for(dialect: str) -> Any:
+    """torch's verifier for the dialect, which also accepts the types that have a handler."""
+    base = verifier.Verifier if dialect == "ATEN" else verifier.TrainingIRVerifier
+
+    def allowed_op_types(self: Any) -> tuple[type, ...]:
+        return (*base.allowed_op_types(self), *(each.op_type for each in HANDLERS.values()))
+
+    # torch files each subclass under its dialect, so ours takes the real one only afterwards.
+    members = {"dialect": f"TORCHCASK_{dialect}", "allowed_op_types": allowed_op_types}
+    cls: Any = type(base)(base.__name__, (base,), members)
+    cls.dialect = dialect
+    return cls

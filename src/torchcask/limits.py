@@ -1,0 +1,43 @@
+"""How much a file may ask of its reader. `save` applies them too, so what it writes loads.
+
+The comments give the most that SmolLM2-135M uses; a 1,000-layer model has 35 times its nodes.
+"""
+
+from torchcask.errors import LimitError
+
+# Any record that is not a storage, and the index. 0.4 MB.
+MAX_METADATA_BYTES = 128 << 20
+# Values in one such record, counted before any is built. This bounds the number of nodes,
+# tensors and records alike. 60,000.
+MAX_METADATA_ITEMS = 16_000_000
+# Lists in lists, graphs in graphs, types in types, and terms in an expression. 4.
+MAX_NESTING = 64
+# Modules in modules, and frames in a stack of source places. 6.
+MAX_PATH_DEPTH = 256
+# Tensor subclasses in tensor subclasses.
+MAX_SUBCLASS_NESTING = 8
+# Plain tensors in one tensor subclass, at any depth.
+MAX_TENSOR_PARTS = 1024
+# Characters in the name of a weight, a value, an operator or a record. 60.
+MAX_NAME_LENGTH = 4096
+# Characters in an operator's schema. 200.
+MAX_SCHEMA_LENGTH = 16_384
+# Dimensions of a tensor. 5.
+MAX_RANK = 64
+# Terms in one shape expression or guard, with powers multiplied out. 5.
+MAX_EXPRESSION_SIZE = 4096
+# Bits in an integer that an expression works out. 64.
+MAX_INTEGER_BITS = 4096
+# The directory of a zip: some 200,000 members. 20 kB.
+MAX_ZIP_DIRECTORY_BYTES = 16 << 20
+# A compressed zip may inflate to this many times its size, plus the allowance. 1.3.
+MAX_INFLATION_RATIO = 400
+INFLATION_ALLOWANCE = 128 << 20
+
+
+def check_limit(what: str, found: int, limit: int) -> None:
+    if found > limit:
+        raise LimitError(
+            f"{what} is {found:,}, past the limit of {limit:,}. No real model comes near it: "
+            "distrust the file, or split the program if it is yours."
+        )

@@ -1,0 +1,56 @@
+"""The ways to name a file: a path, a URL or a file object."""
+
+import os
+import re
+from typing import IO, TypeAlias
+
+from torchcask.errors import UsageError
+
+Location: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
+
+
+def resolve(location: Location, method: str) -> "str | IO[bytes]":
+    """A path or URL as a string, or a file object that has `method`."""
+    if isinstance(location, str | bytes | os.PathLike):
+        text = os.fsdecode(location)
+        if "\0" in text or not text:
+            raise UsageError(f"{text!r} is not a path.")
+        return os.path.expanduser(text.removeprefix("file://"))
+    if not hasattr(location, method):
+        raise UsageError(
+            f"expected a path, a URL or a binary file object, not {type(location).__name__}. "
+            "Bytes in memory go in an io.BytesIO."
+        )
+    return location
+
+
+def is_url(text: str) -> bool:
+    return "://" in text and re.match(r"[a-z][\w+.-]+(::[\w+.-]+)*://", text, re.I) is not None
+
+
+def display_name(location: Location) -> str:
+    """What messages call the file."""
+    if isinstance(location, bytes) and (b"\0" in location or len(location) > 4096):
+        raise UsageError("expected a path or a URL. Bytes in memory go in an io.BytesIO.")
+    if not isinstance(location, str | bytes | os.PathLike):
+        name = getattr(location, "name", None)
+        return display_name(name) if isinstance(name, str) else f"<{type(location).__name__}>"
+    text = os.fsdecode(location)
+    return without_secrets(text, text) if is_url(text) else text
+
+
+def without_secrets(text: str, url: str) -> str:
+    """`text` without the user, password or query of `url`, or of any URL in it."""
+    from urllib.parse import unquote
+
+    # A password is often typed unescaped, with a `/` or an `@` in it.
+    login = re.search(r"://([^/:@]*:[^?]*|[^/@?]*)@", url)
+    password = login[1].partition(":")[2] if login else ""
+    if login:
+        text = text.replace(login[1] + "@", "")
+    text = re.sub(r"://[^/\s@]*@", "://", text)
+    text = re.sub(r"(://[^\s?#]*)[?#][^\s'\"]*", r"\1", text)
+    for secret in (url.partition("?")[2], password):
+        for spelling in {secret, unquote(secret)} if len(secret) > 3 else ():
+            text = text.replace(spelling, "***")
+    return text

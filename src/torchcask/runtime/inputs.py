@@ -1,0 +1,231 @@
+"""Checks each call against what the program was exported for."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchcask.errors import InputError
+from torchcask.runtime.structure import flattener, leaf_paths
+from torchcask.schema.arguments import Float, decode_float
+from torchcask.schema.expressions import UNDEFINED, Expression, evaluator, linear, spell, terms
+from torchcask.schema.program import (
+    ConstantType,
+    Convention,
+    Range,
+    SymbolicType,
+    Type,
+    tensor_type,
+)
+from torchcask.values.arguments import decode_argument, decode_dtype
+
+_NUMBERS: dict[str, tuple[type, ...]] = {
+    "int": (int, torch.SymInt),
+    "float": (float, torch.SymFloat),
+    "bool": (bool, torch.SymBool),
+}
+_MISSING = object()
+
+
+class InputChecker:
+    """From a call's arguments to the flat inputs of the graph."""
+
+    def __init__(
+        self,
+        convention: Convention,
+        types: Sequence[Type | None],
+        ranges: Sequence[Range],
+        guards: Sequence[Expression],
+        check_dtypes: bool = True,
+    ) -> None:
+        self._positional = len(convention.inputs.children[0].children)
+        self._parameters = []
+        self.paths: list[str] = []
+        for name, tree in convention.parameters():
+            paths = leaf_paths(tree, name)
+            own = types[len(self.paths) : len(self.paths) + len(paths)]
+            constants = [decode_argument(t.value) for t in own if isinstance(t, ConstantType)]
+            default = constants if len(constants) == len(own) else None
+            self._parameters.append((name, flattener(tree, name), default))
+            self.paths += paths
+        self._names = [name for name, _, _ in self._parameters]
+        self._leaves = [
+            _leaf_check(kind, path, check_dtypes)
+            for kind, path in zip(types, self.paths, strict=True)
+        ]
+        self._sizes = _size_checks(types, ranges, self.paths)
+        self._guards = [(evaluator(guard), index) for index, guard in enumerate(guards)]
+        self._guard_trees = guards
+
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        flat = self._flatten(args, kwargs)
+        for check, value in zip(self._leaves, flat, strict=True):
+            check(value)
+        symbols: dict[str, Any] = {}
+        for check_size in self._sizes:
+            check_size(symbols, flat)
+        for holds, index in self._guards:
+            try:
+                passed = bool(holds(symbols, flat))
+            except UNDEFINED:
+                passed = False
+            if not passed:
+                raise self._broken(self._guard_trees[index], flat)
+        return flat
+
+    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        if len(args) > self._positional:
+            raise self._wrong_call(f"{len(args)} positional arguments were given")
+        flat: list[Any] = []
+        used = 0
+        for at, (name, flatten, default) in enumerate(self._parameters):
+            if at < len(args):
+                flatten(args[at], flat)
+            elif name in kwargs:
+                flatten(kwargs[name], flat)
+                used += 1
+            elif default is not None:
+                flat += default
+            else:
+                raise self._wrong_call(f"the input {name!r} is missing")
+        if used != len(kwargs):
+            name = next(name for name in kwargs if name not in self._names[len(args) :])
+            raise self._wrong_call(
+                f"{name!r} is {'given twice' if name in self._names else 'unknown'}"
+            )
+        return flat
+
+    def _wrong_call(self, fault: str) -> InputError:
+        names = list(self._names)
+        if len(names) > self._positional:
+            # Their order at export says nothing of their order in the model's own signature.
+            names.insert(self._positional, "*")
+        return InputError(f"{fault}; the program takes ({', '.join(names)}).")
+
+    def _broken(self, guard: Expression, flat: list[Any]) -> InputError:
+        probes = dict.fromkeys(term for term in terms(guard) if not isinstance(term, int | Float))
+        found = ", ".join(f"{spell(p, self.paths)} is {evaluator(p)({}, flat)}" for p in probes)
+        return InputError(
+            f"the program holds only where {spell(guard, self.paths)}, and {found}. Give inputs "
+            "that fit, or export it again with such sizes."
+        )
+
+
+def _leaf_check(kind: Type | None, path: str, check_dtype: bool) -> Callable[[Any], None]:
+    if tensor := tensor_type(kind):
+        dtype, rank = decode_dtype(tensor.dtype), len(tensor.shape)
+        shape = f"[{', '.join(map(spell, tensor.shape))}]"
+
+        def check_tensor(value: Any) -> None:
+            if not isinstance(value, torch.Tensor):
+                raise InputError(f"input {path} is a {type(value).__name__}; it must be a tensor.")
+            if check_dtype and value.dtype != dtype:
+                raise InputError(f"input {path} has dtype {value.dtype}; it must be {dtype}.")
+            if value.dim() != rank:
+                raise InputError(f"input {path} has shape {list(value.shape)}; it must be {shape}.")
+
+        return check_tensor
+    if isinstance(kind, SymbolicType):
+        name, classes = kind.kind, _NUMBERS[kind.kind]
+
+        def check_number(value: Any) -> None:
+            if not isinstance(value, classes) or isinstance(value, bool) != (name == "bool"):
+                raise InputError(
+                    f"input {path} is a {type(value).__name__}; it must be of type {name}."
+                )
+
+        return check_number
+    constant = decode_argument(kind.value) if isinstance(kind, ConstantType) else _MISSING
+
+    def check_constant(value: Any) -> None:
+        if value is not constant and not _same(value, constant):
+            raise InputError(
+                f"input {path} is {value!r:.80}; it must be {constant!r}, as it was at export. "
+                "Export it again for another value."
+            )
+
+    return check_constant
+
+
+def _same(value: Any, constant: Any) -> bool:
+    if isinstance(constant, float):  # NaN is itself, and the two zeros differ
+        return isinstance(value, float) and float(value).hex() == constant.hex()
+    alike = isinstance(value, type(constant)) and isinstance(value, bool) == isinstance(
+        constant, bool
+    )
+    return bool(constant == value) if alike or not isinstance(constant, int | str | None) else False
+
+
+_SizeCheck = Callable[[dict[str, Any], list[Any]], None]
+
+
+def _size_checks(
+    types: Sequence[Type | None], ranges: Sequence[Range], paths: list[str]
+) -> list[_SizeCheck]:
+    """First the sizes that tell a symbol's value, and then those that follow from the symbols."""
+    sizes: list[tuple[Expression, int, int | None]] = []
+    for index, kind in enumerate(types):
+        if tensor := tensor_type(kind):
+            sizes += [(size, index, dim) for dim, size in enumerate(tensor.shape)]
+        elif isinstance(kind, SymbolicType):
+            sizes.append((kind.expression, index, None))
+    sizes.sort(key=lambda size: (not isinstance(size[0], str), linear(size[0]) is None))
+    bounds = {each.expression: (each.lower, each.upper) for each in ranges}
+    origins: dict[str, str] = {}
+    checks = []
+    for size, index, dim in sizes:
+        place = paths[index] if dim is None else f"dimension {dim} of {paths[index]}"
+        symbols = [term for term in terms(size) if isinstance(term, str)]
+        if all(symbol in origins for symbol in symbols):
+            because = " and ".join(f"{s} comes from {origins[s]}" for s in dict.fromkeys(symbols))
+            checks.append(_equals(size, index, dim, place, because))
+        elif solved := linear(size):
+            origins[solved[0]] = place
+            checks.append(_binds(*solved, index, dim, place, spell(size)))
+        if size in bounds:
+            checks.append(_within(*bounds.pop(size), index, dim, place))
+    return checks
+
+
+def _equals(size: Expression, index: int, dim: int | None, place: str, because: str) -> _SizeCheck:
+    evaluate, reason = evaluator(size), because and f" ({spell(size)}, where {because})"
+
+    def check(symbols: dict[str, Any], flat: list[Any]) -> None:
+        found = flat[index] if dim is None else flat[index].shape[dim]
+        try:
+            expected = evaluate(symbols, flat)
+        except UNDEFINED:
+            expected = None
+        if found != expected:
+            raise InputError(f"{place} is {found}; it must be {expected}{reason}.")
+
+    return check
+
+
+def _binds(
+    symbol: str, a: int, b: int, index: int, dim: int | None, place: str, size: str
+) -> _SizeCheck:
+    def check(symbols: dict[str, Any], flat: list[Any]) -> None:
+        found = flat[index] if dim is None else flat[index].shape[dim]
+        if a != 1 and (found - b) % a:
+            raise InputError(f"{place} is {found}; it must be {size} for a whole {symbol}.")
+        symbols[symbol] = found - b if a == 1 else (found - b) // a
+
+    return check
+
+
+def _within(
+    lower: int | Float | None, upper: int | Float | None, index: int, dim: int | None, place: str
+) -> _SizeCheck:
+    low, high = (decode_float(b) if isinstance(b, Float) else b for b in (lower, upper))
+    if dim is not None and low is not None and low <= 2:
+        low = None  # torch assumes that sizes start at 2, and means 0 and 1 to work too
+    bounds = (("at least", low), ("at most", high))
+    allowed = " and ".join(f"{words} {bound}" for words, bound in bounds if bound is not None)
+
+    def check(_: dict[str, Any], flat: list[Any]) -> None:
+        found = flat[index] if dim is None else flat[index].shape[dim]
+        if (low is not None and found < low) or (high is not None and found > high):
+            raise InputError(f"{place} is {found}; it must be {allowed}.")
+
+    return check

@@ -1,0 +1,117 @@
+"""The `nn.Module` that `load` returns for exported programs."""
+
+import copy
+import types
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchcask.errors import CaskWarning, UnsupportedError, UsageError
+from torchcask.runtime.modes import baked_layers
+from torchcask.runtime.plan import Plan
+
+
+class LoadedModule(nn.Module):
+    """One program is `forward`. Named programs are methods, over one set of weights."""
+
+    _torchcask: Plan
+
+    def __init__(self, plan: Plan, tensors: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._torchcask = plan
+        plan.slots.grow(self)
+        plan.slots.set(self, tensors)
+        for name in plan.runners.keys() & self._modules.keys():
+            # `model.encoder` is both a program and a submodule: calling the one runs the other.
+            vars(self._modules[name])["forward"] = _Method(self, name)
+        self.register_load_state_dict_post_hook(_after_load_state_dict)
+        if plan.is_training():
+            return
+        for module in plan.slots.modules(self):
+            vars(module)["training"] = False
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _run(self, "forward", args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "_torchcask" or name not in self._torchcask.runners:
+                raise
+
+        def method(self: LoadedModule, /, *args: Any, **kwargs: Any) -> Any:
+            return _run(self, name, args, kwargs)
+
+        method.__name__ = name
+        return types.MethodType(method, self)
+
+    def __dir__(self) -> Iterable[str]:  # type: ignore[override]
+        return sorted({*super().__dir__(), *self._torchcask.runners})
+
+    def extra_repr(self) -> str:
+        return f"programs: {', '.join(self._torchcask.runners)}"
+
+    def train(self, mode: bool = True) -> "LoadedModule":
+        layers = (layer for program in self._torchcask.programs for layer in baked_layers(program))
+        if node := next((node for node, live in layers if live != mode), None):
+            if not mode:
+                raise UnsupportedError(
+                    f"eval() cannot turn off {node}: it was exported in training mode. Call eval() "
+                    "on the model, and export it again."
+                )
+            warnings.warn(
+                f"{node} and its like were exported in eval mode, and stay in it.",
+                CaskWarning,
+                stacklevel=2,
+            )
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """What `to`, `float`, `cuda` and the like all call."""
+        from torchcask.runtime.moves import Move
+
+        move = Move(self._torchcask, self._torchcask.slots.get(self), fn)
+        super()._apply(move.convert, recurse)
+        self._torchcask = move.finish(self)
+        return self
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        from torchcask.runtime.moves import plan_assignment
+
+        # Before any weight changes, so that a refusal leaves the module as it was.
+        assign = metadata.get("assign_to_params_buffers")
+        vars(self)["_torchcask_pending"] = plan_assignment(self, state, prefix) if assign else None
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LoadedModule":
+        from torchcask.runtime.moves import shared_copies
+
+        # A Parameter's own copy would part it from the others on its storage.
+        memo |= shared_copies(self._torchcask.slots.get(self), memo)
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+
+def _run(module: LoadedModule, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    plan = module._torchcask
+    if name not in plan.runners:
+        raise UsageError(f"the module has no forward. Call one of: {', '.join(plan.runners)}.")
+    return plan.runners[name](plan.slots.get(module), args, kwargs)
+
+
+class _Method:
+    def __init__(self, module: LoadedModule, name: str) -> None:
+        self._module, self._name = module, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _run(self._module, self._name, args, kwargs)
+
+
+def _after_load_state_dict(module: LoadedModule, _: object) -> None:
+    if finish := vars(module).pop("_torchcask_pending", None):
+        module._torchcask = finish()

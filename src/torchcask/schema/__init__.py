@@ -1,0 +1,1 @@
+"""Programs and their weights as plain data, and the rules that the data must keep."""

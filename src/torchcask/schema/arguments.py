@@ -1,0 +1,158 @@
+"""The values that a node can be given. A bare string names a value in the graph."""
+
+import struct
+from collections.abc import Callable, Iterator
+from typing import Literal, Union
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from torchcask.errors import InvalidError
+
+# fmt: off
+ITEM_SIZES: dict[str, int] = {
+    **dict.fromkeys((
+        "bool", "int8", "uint8", "qint8", "quint8", "quint4x2", "quint2x4",
+        "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
+        "float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2",
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)),
+    ), 1),
+    **dict.fromkeys(("int16", "uint16", "float16", "bfloat16", "bits16"), 2),
+    **dict.fromkeys(("int32", "uint32", "float32", "complex32", "bcomplex32", "qint32"), 4),
+    **dict.fromkeys(("int64", "uint64", "float64", "complex64"), 8),
+    "complex128": 16,
+}
+OptionName = Literal[
+    "strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged",
+    "_mkldnn", "contiguous_format", "preserve_format", "channels_last", "channels_last_3d",
+]
+# fmt: on
+
+
+class Row(Struct, frozen=True, array_like=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Stored as an array of its fields. For what a file holds many of."""
+
+
+class Section(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Stored as an object with named fields."""
+
+
+class Float(Row, frozen=True, tag="float"):
+    """A double as text, since JSON has no NaN or infinity and cannot tell 1 from 1.0."""
+
+    text: str
+
+
+class Complex(Row, frozen=True, tag="complex"):
+    real: Float
+    imag: Float
+
+
+class Text(Row, frozen=True, tag="str"):
+    text: str
+
+
+class DType(Row, frozen=True, tag="dtype"):
+    name: str
+
+
+class Device(Row, frozen=True, tag="device"):
+    name: str
+
+
+class Option(Row, frozen=True, tag="option"):
+    """A layout or a memory format."""
+
+    name: OptionName
+
+
+class Dots(Row, frozen=True, tag="..."):
+    """Python's `Ellipsis`."""
+
+
+class OperatorRef(Row, frozen=True, tag="operator"):
+    """An operator that is passed to a higher-order one, by its place in the program's table."""
+
+    index: int
+
+
+class Global(Row, frozen=True, tag="global"):
+    """The name of a class or function. A reader may look it up, and never imports it."""
+
+    module: str
+    name: str
+
+
+class Member(Row, frozen=True, tag="enum"):
+    enum: Global
+    name: str
+    value: int | Text | None = None  # if the member is itself an integer or a string
+
+
+class List(Row, frozen=True, tag="list"):
+    items: "tuple[Argument, ...]"
+
+
+class Tuple(Row, frozen=True, tag="tuple"):
+    items: "tuple[Argument, ...]"
+
+
+class Size(Row, frozen=True, tag="size"):
+    items: "tuple[Argument, ...]"
+
+
+class Slice(Row, frozen=True, tag="slice"):
+    items: "tuple[Argument, Argument, Argument]"
+
+
+class Dict(Row, frozen=True, tag="dict"):
+    """Keys and values, alternating."""
+
+    items: "tuple[Argument, ...]"
+
+
+class Settings(Row, frozen=True, tag="dataclass"):
+    """A dataclass that configures a tensor subclass or a container class."""
+
+    cls: Global
+    names: tuple[str, ...]
+    items: "tuple[Argument, ...]"
+
+
+Argument = Union[  # noqa: UP007
+    None, bool, int, str, Float, Complex, Text, DType, Device, Option, Dots, OperatorRef, Global,
+    Member, List, Tuple, Size, Slice, Dict, Settings,
+]  # fmt: skip
+CONTAINERS = (List, Tuple, Size, Slice, Dict, Settings)
+
+_DOUBLE = struct.Struct(">d")
+
+
+def encode_float(value: float) -> Float:
+    if value != value and (bits := _DOUBLE.pack(value)) != _DOUBLE.pack(float("nan")):
+        return Float(f"nan:{bits.hex()}")
+    return Float(repr(float(value)))
+
+
+def decode_float(value: Float) -> float:
+    try:
+        if value.text.startswith("nan:"):
+            return float(_DOUBLE.unpack(bytes.fromhex(value.text[4:]))[0])
+        return float(value.text)
+    except (ValueError, struct.error):
+        raise InvalidError(f"{value.text[:40]!r} is not a float") from None
+
+
+def leaves(argument: Argument) -> Iterator[Argument]:
+    """Everything in `argument` that is not a container."""
+    if isinstance(argument, CONTAINERS):
+        for item in argument.items:
+            yield from leaves(item)
+    else:
+        yield argument
+
+
+def map_leaves(argument: Argument, change: Callable[[Argument], Argument]) -> Argument:
+    if isinstance(argument, CONTAINERS):
+        return replace(argument, items=tuple(map_leaves(item, change) for item in argument.items))
+    return change(argument)

@@ -1,0 +1,385 @@
+"""The rules for a manifest and for an exported program. They run on every save and load."""
+
+import math
+import re
+from collections.abc import Container, Iterable, Sized
+from itertools import repeat
+
+from torchcask import limits
+from torchcask.errors import InvalidError, VersionError
+from torchcask.limits import MAX_NESTING, check_limit
+from torchcask.schema import arguments as a
+from torchcask.schema import program as p
+from torchcask.schema.arguments import ITEM_SIZES, Argument
+from torchcask.schema.expressions import Expression, Probe, terms, verify_expression
+from torchcask.schema.manifest import Manifest, Quantized, Sparse, Subclass, View, span
+from torchcask.schema.signatures import misfit, parse_signature
+
+_INT64 = 2**63
+_DEVICE = re.compile(r"[a-z_]{1,32}(:\d{1,3})?", re.ASCII)
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise InvalidError(fault)
+
+
+def verify_index(index: int | None, table: Sized | int, what: str) -> None:
+    if index is not None and not 0 <= index < (table if isinstance(table, int) else len(table)):
+        raise InvalidError(f"there is no {what} number {index}")
+
+
+def verify_dtype(name: str) -> None:
+    if name not in ITEM_SIZES:
+        raise VersionError(f"the dtype {name[:40]!r} is unknown. Upgrade torchcask.")
+
+
+def verify_device(name: str) -> None:
+    require(name == "cpu" or _DEVICE.fullmatch(name), f"{name[:40]!r} is not a device")
+
+
+def verify_path(name: str, what: str) -> None:
+    """Checks a dotted name."""
+    check_limit(f"the length of the name of a {what}", len(name), limits.MAX_NAME_LENGTH)
+    check_limit(f"the depth of the name of a {what}", name.count("."), limits.MAX_PATH_DEPTH)
+    if "" in name.split("."):
+        raise InvalidError(f"the {what} {name!r} has an empty part in its name")
+
+
+# The manifest
+
+
+def verify_manifest(manifest: Manifest) -> None:
+    for storage in manifest.storages:
+        require(0 <= storage.size < _INT64, "a storage has an impossible size")
+        verify_device(storage.device)
+    depths: list[int] = []
+    reach: list[int] = []
+    for index, tensor in enumerate(manifest.tensors):
+        form, depth, count = tensor.form, 0, 1
+        verify_dtype(form.dtype)
+        check_limit("the rank of a tensor", len(form.shape), limits.MAX_RANK)
+        if isinstance(form, View):
+            fault = _view_fault(form, manifest)
+        else:
+            for part in form.parts:
+                verify_index(part, index, "earlier tensor")
+                depth, count = max(depth, depths[part] + 1), count + reach[part]
+            check_limit("the nesting of a tensor", depth, limits.MAX_SUBCLASS_NESTING)
+            check_limit("the number of parts of a tensor", count, limits.MAX_TENSOR_PARTS)
+            fault = _composite_fault(form, manifest)
+        if fault:
+            name = next((w.name for w in manifest.weights if w.tensor == index), None)
+            raise InvalidError(f"{f'weight {name!r}' if name else f'tensor {index}'} {fault}")
+        depths.append(depth)
+        reach.append(count)
+    _verify_names(manifest)
+
+
+def _countable(numbers: tuple[int, ...]) -> bool:
+    return not numbers or (min(numbers) >= 0 and max(numbers) < _INT64)
+
+
+def _view_fault(view: View, manifest: Manifest) -> str | None:
+    verify_index(view.storage, manifest.storages, "storage")
+    numbers = (view.offset, *view.shape, *view.stride)
+    if len(view.shape) != len(view.stride) or not _countable(numbers):
+        return "has an impossible shape, stride or offset"
+    if math.prod(view.shape) >= _INT64 or view.dtype.startswith("q"):
+        return "has an impossible size or dtype"
+    count = span(view.shape, view.stride)
+    end = (view.offset + count) * ITEM_SIZES[view.dtype]
+    if count and end > (size := manifest.storages[view.storage].size):
+        return f"reaches byte {end:,} of a storage of {size:,} bytes"
+    return None
+
+
+def _composite_fault(form: Sparse | Quantized | Subclass, manifest: Manifest) -> str | None:
+    if not _countable(form.shape):
+        return "has an impossible shape"
+    if isinstance(form, Subclass):
+        verify_argument(form.context)
+        fit = len(form.names) == len(form.parts) and len(form.shape) == len(form.stride)
+        return None if fit and _countable(form.stride) else "has parts that do not fit together"
+    if isinstance(form, Sparse):
+        count = 2 if form.layout == "sparse_coo" else 3
+    else:
+        count = 3 if form.scale is None else 1
+    for part in form.parts:
+        view = manifest.tensors[part].form
+        # An expanded part could be vastly larger than the file, and is read through on load.
+        if (
+            not isinstance(view, View)
+            or math.prod(view.shape) > manifest.storages[view.storage].size
+        ):
+            return "has a part that is not a plain tensor"
+    return None if len(form.parts) == count else f"has {len(form.parts)} parts, not {count}"
+
+
+def _verify_names(manifest: Manifest) -> None:
+    names, modules = set(), set()
+    for weight in manifest.weights:
+        name = weight.name
+        verify_path(name, "weight")
+        verify_index(weight.tensor, manifest.tensors, "tensor")
+        if weight.role == "parameter" and not manifest.tensors[weight.tensor].parameter:
+            require(
+                manifest.programs and manifest.programs[0].kind == "script",
+                f"the parameter {name!r} is not a Parameter",
+            )
+        if name in names:
+            raise InvalidError(f"two weights are named {name!r}")
+        names.add(name)
+        while (name := name.rpartition(".")[0]) and name not in modules:
+            modules.add(name)
+    if clashes := names & modules:
+        raise InvalidError(f"{min(clashes)!r} names both a weight and a module")
+    programs = manifest.programs
+    require(programs, "it holds no program")
+    require(len({e.name for e in programs}) == len(programs), "two programs have one name")
+    for entry in programs:
+        verify_path(entry.name, "program")
+        require(entry.name.isidentifier(), f"the program name {entry.name!r} is no identifier")
+        require(entry.kind == "export" or len(programs) == 1, "a script is not the only program")
+        for index in entry.weights.values():
+            verify_index(index, manifest.weights, "weight")
+
+
+# Arguments, types and trees
+
+
+def verify_argument(
+    argument: Argument, defined: Container[str] = (), operators: int = 0, depth: int = 0
+) -> bool:
+    """Checks one argument, and says whether it uses a value of the graph."""
+    if isinstance(argument, str):
+        if argument not in defined:
+            raise InvalidError(f"the value {argument[:200]!r} is used before it is defined")
+        return True
+    if isinstance(argument, a.CONTAINERS):
+        check_limit("the nesting of an argument", depth, MAX_NESTING)
+        if isinstance(argument, a.Dict):
+            require(len(argument.items) % 2 == 0, "a dict has a key without a value")
+        elif isinstance(argument, a.Settings):
+            require(len(argument.items) == len(argument.names), "a field has no value")
+        rest = repeat(defined), repeat(operators), repeat(depth + 1)
+        return any(list(map(verify_argument, argument.items, *rest)))
+    match argument:
+        case a.Float():
+            a.decode_float(argument)
+        case a.Complex(real, imag):
+            a.decode_float(real), a.decode_float(imag)
+        case a.DType(name):
+            verify_dtype(name)
+        case a.Device(name):
+            verify_device(name)
+        case a.OperatorRef(index):
+            verify_index(index, operators, "operator")
+    return False
+
+
+def verify_type(value: p.Type, depth: int = 0) -> list[Expression]:
+    """Checks a type, and returns the expressions in it."""
+    check_limit("the nesting of a type", depth, MAX_NESTING)
+    found: list[Expression] = []
+    match value:
+        case p.TensorType():
+            verify_dtype(value.dtype)
+            verify_device(value.device)
+            check_limit("the rank of a tensor", len(value.shape), limits.MAX_RANK)
+            require(len(value.shape) == len(value.stride), "a type's shape and strides differ")
+            found = [*value.shape, *value.stride, value.offset]
+        case p.SymbolicType():
+            found = [value.expression]
+        case p.ConstantType():
+            verify_argument(value.value)
+        case p.SubclassType():
+            verify_argument(value.context)
+            require(len(value.names) == len(value.items), "a subclass's parts lack names")
+            return [e for item in (value.outer, *value.items) for e in verify_type(item, depth + 1)]
+        case p.SequenceType():
+            return [e for item in value.items for e in verify_type(item, depth + 1)]
+    verify_shapes(found)
+    return found
+
+
+def verify_shapes(expressions: Iterable[Expression]) -> None:
+    for expression in expressions:
+        verify_expression(expression)
+        for term in terms(expression):
+            require(not isinstance(term, Probe), "a shape probes an input, as only guards may")
+
+
+def verify_tree(tree: p.Tree, depth: int = 0) -> None:
+    check_limit("the nesting of inputs or outputs", depth, MAX_NESTING)
+    for argument in (*tree.keys, tree.context):
+        verify_argument(argument)
+    keyed = tree.kind in ("dict", "ordered_dict", "default_dict", "namedtuple")
+    counts = (len(tree.children), 0) if tree.kind == "class" else (len(tree.children) * keyed,)
+    require(len(tree.keys) in counts, f"a {tree.kind} has not one key for each item")
+    require(len(set(tree.keys)) == len(tree.keys), f"a {tree.kind} has one key twice")
+    require(tree.cls or tree.kind not in ("namedtuple", "class"), f"a {tree.kind} has no name")
+    if tree.kind == "namedtuple":
+        require(all(isinstance(key, a.Text) for key in tree.keys), "a field has no name")
+    require(tree.kind != "leaf" or not tree.children, "a leaf has children")
+    for child in tree.children:
+        verify_tree(child, depth + 1)
+
+
+def verify_convention(convention: p.Convention) -> None:
+    verify_tree(convention.inputs)
+    verify_tree(convention.outputs)
+    for port in (*convention.input_ports, *convention.output_ports):
+        verify_argument(port.value)
+    match convention.inputs:
+        case p.Tree("tuple", (p.Tree("tuple"), p.Tree("dict", _, keys))):
+            require(all(isinstance(key, a.Text) for key in keys), "a keyword is not a string")
+        case _:
+            raise InvalidError("the inputs are not positional and keyword arguments")
+
+
+# Programs
+
+
+def verify_operators(operators: tuple[p.Operator, ...]) -> None:
+    for operator in operators:
+        check_limit("the length of an operator's name", len(operator.name), limits.MAX_NAME_LENGTH)
+        namespace, _, name = operator.name.partition("::")
+        if not (namespace.isidentifier() and name and name.isprintable()):
+            raise InvalidError(f"{operator.name!r} is not the name of an operator")
+        if operator.schema is not None:
+            parse_signature(operator.schema)
+
+
+def verify_program(program: p.Program, weights: Container[str]) -> None:
+    verify_operators(program.operators)
+    _verify_graph(program.graph, program.operators, weights, set(), 0)
+    _verify_signature(program, weights)
+    verify_shapes(each.expression for each in program.ranges)
+    for each in program.ranges:
+        verify_argument(a.List((each.lower, each.upper)))
+    types = [each.type for each in program.user_inputs()]
+    for guard in program.guards:
+        verify_expression(guard)
+        for term in terms(guard):
+            require(not isinstance(term, str), "a guard names a symbol, as only shapes may")
+            if isinstance(term, Probe):
+                verify_index(term.index, types, "input")
+                tensor = p.tensor_type(types[term.index])
+                require((term.what == "value") == (tensor is None), "a guard misreads an input")
+                if tensor and term.what != "storage_offset":
+                    verify_index(term.dim, tensor.shape, "dimension")
+
+
+def _verify_graph(
+    graph: p.Graph,
+    operators: tuple[p.Operator, ...],
+    weights: Container[str],
+    fitting: set[tuple[object, ...]],
+    depth: int,
+) -> None:
+    """`fitting` remembers the calls that are known to fit: most nodes repeat an earlier one."""
+    check_limit("the nesting of graphs", depth, MAX_NESTING)
+    defined = set(graph.inputs)
+    require(len(defined) == len(graph.inputs), "two inputs have one name")
+    count = len(operators)
+    node = None
+    try:
+        for node in graph.nodes:
+            call: list[object] = [node.operator]
+            for argument in node.arguments() if node.kwargs else node.args:
+                kind = type(argument)
+                if kind is int or kind is bool or (kind is str and argument in defined):
+                    call.append(kind)
+                else:
+                    call.append(_outline(argument, defined, count))
+            if (key := (*call, *(node.kwargs or ()))) not in fitting:
+                _verify_call(node, graph, operators)
+                if node.operator != p.FETCH:
+                    fitting.add(key)
+            if node.name in defined:
+                raise InvalidError("its name is taken")
+            defined.add(node.name)
+    except InvalidError as error:
+        raise InvalidError(f"node {node and node.name[:200]!r}: {error.args[0]}") from None
+    verify_argument(graph.output, defined, count)
+    check_limit("the length of a name", max(map(len, defined), default=0), limits.MAX_NAME_LENGTH)
+    for attribute in graph.attributes.values():
+        match attribute:
+            case p.Graph():
+                _verify_graph(attribute, operators, weights, fitting, depth + 1)
+            case p.Embedded(weight):
+                require(weight in weights, f"the weight {weight[:200]!r} is missing")
+            case p.Structure(tree):
+                verify_tree(tree)
+            case p.Function(operator):
+                verify_index(operator, operators, "operator")
+
+
+_PLAIN_LISTS = {int, bool, type(None)}
+
+
+def _outline(argument: Argument, defined: set[str], operators: int) -> object:
+    """Checks an argument, and returns all about it that decides which types it fits."""
+    if type(argument) is a.List:
+        kinds = set(map(type, argument.items))
+        if str in kinds:
+            if defined.issuperset([item for item in argument.items if type(item) is str]):
+                kinds.remove(str)
+        if kinds <= _PLAIN_LISTS:
+            return frozenset(kinds)
+    verify_argument(argument, defined, operators)
+    return object() if isinstance(argument, a.CONTAINERS) else type(argument)
+
+
+def _verify_call(node: p.Node, graph: p.Graph, operators: tuple[p.Operator, ...]) -> None:
+    if node.operator == p.FETCH:
+        match node.args:
+            case (a.Text(name),) if name in graph.attributes and not node.kwargs:
+                return
+        raise InvalidError("it fetches an attribute that the graph does not have")
+    verify_index(node.operator, operators, "operator")
+    operator = operators[node.operator]
+    if operator.schema and (fault := misfit(node, parse_signature(operator.schema))):
+        raise InvalidError(f"it calls {operator.schema} with {fault}")
+
+
+def _verify_signature(program: p.Program, weights: Container[str]) -> None:
+    graph = program.graph
+    require(len(program.inputs) == len(graph.inputs), "the signature and graph differ in inputs")
+    for each, name in zip(program.inputs, graph.inputs, strict=True):
+        if each.port.name != name and each.port.kind != "constant":
+            raise InvalidError(f"the signature has {each.port.name!r} for the input {name!r}")
+        if each.role == "user":
+            if each.type is None or isinstance(each.type, p.SequenceType):
+                raise InvalidError(f"the input {name!r} has no type")
+            verify_type(each.type)
+            verify_argument(each.port.value)
+        elif each.is_weight and (each.target is None or each.target not in weights):
+            raise InvalidError(f"the input {name!r} needs the missing weight {each.target!r}")
+    results = graph.output.items if isinstance(graph.output, a.Tuple | a.List) else None
+    if results is None or len(results) != len(program.outputs):
+        raise InvalidError("the signature and graph differ in outputs")
+    for output, result in zip(program.outputs, results, strict=True):
+        verify_argument(output.port.value)
+        if output.type:
+            verify_type(output.type)
+        if output.port.kind != "constant" and result != output.port.name:
+            raise InvalidError(f"the signature has the output {output.port.name!r} out of place")
+    targets = {(False, e.target) for e in program.inputs if e.is_weight}
+    targets |= {(True, e.port.name) for e in program.user_inputs() if p.tensor_type(e.type)}
+    for output in program.outputs:
+        if output.role in p.MUTATIONS:
+            known = (output.role == "input_mutation", output.target) in targets
+            require(known, f"an output overwrites {output.target!r}, which is not an input")
+    verify_convention(convention := program.convention)
+    taken, returned = convention.inputs.count_leaves(), convention.outputs.count_leaves()
+    require(
+        taken == len(program.user_inputs()), "the call structure and signature differ in inputs"
+    )
+    roles = [output.role for output in program.outputs if output.is_returned]
+    without_gradients = sum(not role.endswith("gradient") for role in roles)
+    require(
+        returned in (len(roles), without_gradients),
+        "the call structure and signature differ in outputs",
+    )

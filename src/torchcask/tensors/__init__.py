@@ -1,0 +1,1 @@
+"""Tensors to storages and views, and back."""

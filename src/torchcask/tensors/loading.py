@@ -1,0 +1,117 @@
+"""Brings a file's tensors to their devices."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from torchcask.archive.reading import Archive
+from torchcask.errors import AccessError, UnsupportedError, UsageError
+from torchcask.records.bulk import Crew, read_records
+from torchcask.records.interface import BLOCK, Piece, Reader
+from torchcask.schema.manifest import View, storage_record
+from torchcask.tensors.decoding import build_tensors, check_classes, with_parts
+
+DeviceLike = torch.device | str | int | None
+
+
+def chosen_device(device: DeviceLike) -> str | None:
+    """The caller's device, with the index that torch will give it."""
+    if device is None or device in ("cpu", "meta"):
+        return device and str(device)  # type: ignore[return-value]
+    try:
+        return str(torch.empty(0, device=device).device)
+    except Exception as error:  # torch raises five kinds, by how the device is missing
+        raise UsageError(
+            f"the device {device!r} cannot be used ({error}). Choose another."
+        ) from None
+
+
+def require_device(name: str) -> None:
+    """Checks that a device that the file names is here."""
+    try:
+        chosen_device(name)
+    except UsageError:
+        raise UnsupportedError(
+            f"it was saved on the device {name!r}, which this machine does not have. Load it with "
+            'device="cpu", or with another device.'
+        ) from None
+
+
+@contextlib.contextmanager
+def loading_tensors(
+    archive: Archive, rows: Iterable[int], device: str | None, mmap: bool = False
+) -> Iterator[dict[int, torch.Tensor]]:
+    """Tensors by row. Threads fill them during the block; after it they are whole and checked.
+
+    Inside the block only plain tensors are there, and their data must not be read.
+    """
+    manifest, reader = archive.manifest, archive.reader
+    rows = with_parts(manifest, rows)
+    check_classes(manifest, rows)
+    views = {row: form for row in rows if isinstance(form := manifest.tensors[row].form, View)}
+    homes = {view.storage: manifest.storages[view.storage].device for view in views.values()}
+    targets = {i: home if home == "meta" else device or home for i, home in sorted(homes.items())}
+    for target in set(targets.values()):
+        require_device(target)
+    on_host = {storage_record(i): i for i, target in targets.items() if target == "cpu"}
+    buffers, crew = read_records(reader, on_host, mmap)
+    with crew:
+        storages = {on_host[name]: _wrap(buffer) for name, buffer in buffers.items()}
+        elsewhere = {
+            index: _allocate(manifest.storages[index].size, target)
+            for index, target in targets.items()
+            if target != "cpu"
+        }
+        stream_to(reader, {storage_record(i): t for i, t in elsewhere.items() if not t.is_meta})
+        storages |= {index: tensor.untyped_storage() for index, tensor in elsewhere.items()}
+        built: dict[int, torch.Tensor] = {}
+        build_tensors(manifest, views, storages, built)
+        yield built
+    build_tensors(manifest, [row for row in rows if row not in views], storages, built)
+
+
+def _wrap(buffer: memoryview) -> torch.UntypedStorage:
+    if not buffer:
+        return torch.UntypedStorage(0, device="cpu")
+    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+
+
+def _allocate(size: int, device: str) -> torch.Tensor:
+    try:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError as error:
+        raise AccessError(
+            f"{device} has no room for the weights. Free some, or use another."
+        ) from error
+
+
+def stream_to(reader: Reader, targets: dict[str, torch.Tensor]) -> None:
+    """Fills tensors of bytes on other devices. The host holds one block for each thread."""
+    import ctypes
+
+    staging = threading.local()
+
+    def copy(task: tuple[str, range]) -> None:
+        record, target = reader.record(task[0]), targets[task[0]]
+        if not hasattr(staging, "block"):
+            pinned = target.device.type in ("cuda", "xpu")
+            staging.block = torch.empty(BLOCK, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        for start in task[1]:
+            block = staging.block[: record.size - start]
+            memory = (ctypes.c_char * len(block)).from_address(block.data_ptr())
+            reader.fill([Piece(record, start, memoryview(memory).cast("B"))])
+            # Blocking, so that the block is free again; the other threads read meanwhile.
+            with torch.inference_mode(target.is_inference()):
+                target[start : start + len(block)].copy_(block)
+
+    tasks = []
+    for name, target in targets.items():
+        starts = range(0, len(target), BLOCK)
+        if reader.is_seekable(reader.record(name)):
+            tasks += [(name, range(start, start + 1)) for start in starts]
+        else:
+            tasks.append((name, starts))
+    with Crew(reader, copy, tasks):
+        pass
