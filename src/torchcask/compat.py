@@ -20,6 +20,11 @@ def symbol_hints(shape_env: Any) -> dict[Any, Any]:
     return shape_env.backed_var_to_val if newer else shape_env.var_to_val  # type: ignore[no-any-return]
 
 
+def size_like(shape_env: Any) -> set[Any]:
+    """The symbols from data that are known to be sizes. Later versions do not keep them apart."""
+    return getattr(shape_env, "size_like", set())
+
+
 def skip_unbacked_names(shape_env: Any, counter: str, count: int) -> None:
     """Makes a ShapeEnv number its next symbols from `count` on."""
     if isinstance(getattr(shape_env, counter), int):

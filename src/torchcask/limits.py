@@ -18,6 +18,10 @@ MAX_PATH_DEPTH = 256
 MAX_SUBCLASS_NESTING = 8
 # Plain tensors in one tensor subclass, at any depth.
 MAX_TENSOR_PARTS = 1024
+# Submodules of a TorchScript module, a shared one counted each time. 400.
+MAX_SUBMODULES = 1_000_000
+# Types in one TorchScript type, written out. 200.
+MAX_TYPE_SIZE = 16_384
 # Characters in the name of a weight, a value, an operator or a record. 60.
 MAX_NAME_LENGTH = 4096
 # Characters in an operator's schema. 200.

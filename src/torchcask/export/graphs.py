@@ -10,13 +10,14 @@ from torch.utils import _pytree as pytree
 
 from torchcask.errors import CaskError, InvalidError, UnsupportedError, placed
 from torchcask.export.names import check_identifier, check_path
-from torchcask.export.notes import NoteDecoder, NoteEncoder, Table
+from torchcask.export.notes import NoteDecoder, NoteEncoder
 from torchcask.limits import MAX_NESTING, check_limit
 from torchcask.operators.handlers import handler_of
 from torchcask.operators.naming import AutogradFunction, encode_operator
 from torchcask.schema import program as p
 from torchcask.schema.arguments import Argument, Global, OperatorRef, Text
 from torchcask.schema.details import GraphNotes
+from torchcask.schema.table import Table
 from torchcask.values.arguments import decode_argument, encode_argument, unstorable
 from torchcask.values.classes import find_class
 from torchcask.values.trees import decode_tree, encode_tree

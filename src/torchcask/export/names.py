@@ -7,7 +7,7 @@ from torchcask.runtime.state import check_name
 
 _ADVICE = "Use torchcask.load, which takes any name."
 # FX puts a name between quotes without escaping it.
-_ESCAPES = re.compile(r"""["'\\]""")
+_ESCAPES = re.compile(r'["\\]')
 
 
 def check_identifier(name: str, what: str) -> str:

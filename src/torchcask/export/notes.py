@@ -4,8 +4,8 @@ import functools
 import os
 import re
 import warnings
-from collections.abc import Hashable, Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from msgspec.structs import replace
 from torch.fx.experimental import symbolic_shapes
@@ -17,6 +17,7 @@ from torchcask.export.types import TypeDecoder, encode_type
 from torchcask.schema.arguments import Argument, Global
 from torchcask.schema.details import NO_MODULE, Details, ModuleFrame, Note, SourceFrame, Step
 from torchcask.schema.program import TensorType, Type
+from torchcask.schema.table import Table
 from torchcask.values.arguments import decode_argument, encode_argument
 from torchcask.values.classes import find
 
@@ -45,22 +46,6 @@ _STEPS = {
     "inner": (symbolic_shapes.InnerTensorKey, "inner_name"),
     "to_int": (symbolic_shapes.ConvertIntKey, ""),
 }
-
-T = TypeVar("T", bound=Hashable)
-
-
-class Table(Generic[T]):
-    """Numbers distinct rows in order of first use."""
-
-    def __init__(self) -> None:
-        self.rows: list[T] = []
-        self._numbers: dict[Hashable, int] = {}
-
-    def add(self, row: T, key: Hashable = None) -> int:
-        number = self._numbers.setdefault(row if key is None else key, len(self.rows))
-        if number == len(self.rows):
-            self.rows.append(row)
-        return number
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ from torch.export import graph_signature as gs
 from torch.export.exported_program import ModuleCallSignature
 
 from torchcask.errors import UnsupportedError
-from torchcask.export.names import check_identifier, check_quotable
+from torchcask.export.names import check_identifier
 from torchcask.schema import program as p
 from torchcask.values.arguments import decode_argument, encode_argument
 from torchcask.values.trees import decode_tree, encode_tree
@@ -93,7 +93,7 @@ def encode_convention(signature: ModuleCallSignature) -> p.Convention:
 def decode_convention(stored: p.Convention) -> ModuleCallSignature:
     names = stored.parameter_names
     for name, _ in stored.parameters():
-        (check_quotable if names else check_identifier)(name, "argument")
+        check_identifier(name, "argument")
     return ModuleCallSignature(
         list(map(decode_port, stored.input_ports)),
         list(map(decode_port, stored.output_ports)),

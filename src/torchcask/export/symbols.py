@@ -129,7 +129,7 @@ class SymbolEncoder:
                 bounds and _encode_number(bounds.lower),
                 bounds and _encode_number(bounds.upper),
                 _encode_number(compat.symbol_hints(env).get(symbol)),
-                symbol in env.size_like,
+                symbol in compat.size_like(env),
             )
         return found
 
@@ -149,7 +149,7 @@ class SymbolDecoder:
             )
             env.var_to_stack[symbol] = stack
             if stored.is_size:
-                env.size_like.add(symbol)
+                compat.size_like(env).add(symbol)
             if stored.hint is not None:
                 hint = decode_float(stored.hint) if isinstance(stored.hint, Float) else stored.hint
                 self._hints[name] = hint

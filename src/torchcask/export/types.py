@@ -115,7 +115,7 @@ class TypeDecoder:
         if stored.negative:
             torch._C._set_neg(meta, True)
         return FakeTensor(
-            self.mode, meta, decode_device(stored.device), requires_grad=stored.requires_grad
+            self.mode, meta.requires_grad_(stored.requires_grad), decode_device(stored.device)
         )
 
 

@@ -58,6 +58,10 @@ class Linker:
                 return Link(op, new)
         raise self.changed(stored, f"{fault}. It was {stored.schema}, and is {schema}")
 
+    def upgrades(self, stored: Operator) -> bool:
+        """Whether an upgrader applies to the operator although its schema is unchanged."""
+        return find_upgrader(stored, self._opsets.get(stored.namespace), False) is not None
+
     def changed(self, stored: Operator, how: str) -> VersionError:
         return VersionError(
             f"{stored.name} has changed since it was saved (with torch {self._torch_version}; this "

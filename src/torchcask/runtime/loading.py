@@ -1,9 +1,10 @@
 """From an open file of exported programs to a module."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
+from torchcask.archive.contents import AnyProgram
 from torchcask.archive.reading import Archive
 from torchcask.operators.linking import check_opsets
 from torchcask.operators.policy import Policy
@@ -16,7 +17,7 @@ from torchcask.tensors.loading import loading_tensors, require_device
 
 
 def device_changes(
-    manifest: Manifest, programs: list[Program], device: str | None
+    manifest: Manifest, programs: Sequence[AnyProgram], device: str | None
 ) -> dict[str, str]:
     """What moving to `device` changes. Without one, the programs' own devices must be here."""
     homes = {storage.device for storage in manifest.storages}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from msgspec.structs import replace
 
+from torchcask.archive.contents import AnyProgram
 from torchcask.errors import UnsupportedError
 from torchcask.schema import arguments as a
 from torchcask.schema import program as p
@@ -20,7 +21,7 @@ _AUTOCAST = "higher_order::wrap_with_autocast"
 CASTABLE = ("float16", "bfloat16", "float32", "float64")
 
 
-def moving_to(target: str, manifest: Manifest, programs: Iterable[p.Program]) -> dict[str, str]:
+def moving_to(target: str, manifest: Manifest, programs: Iterable[AnyProgram]) -> dict[str, str]:
     """All goes to `target`, except what a model on an accelerator sends to the host on purpose."""
     homes = {storage.device for storage in manifest.storages}
     devices = homes.union(*(program.devices() for program in programs))

@@ -1,0 +1,1 @@
+"""`ScriptModule` to the schema and back, as graphs: never as source text."""

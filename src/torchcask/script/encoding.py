@@ -1,0 +1,191 @@
+"""A TorchScript module to a file's contents."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from torchcask import compat
+from torchcask.archive.contents import Contents
+from torchcask.errors import CaskError, UnsupportedError, placed
+from torchcask.operators.linking import opsets
+from torchcask.operators.substitutes import ORIGINALS
+from torchcask.schema import arguments as a
+from torchcask.schema.arguments import Argument
+from torchcask.schema.program import Operator
+from torchcask.schema.script import Block, Script, Shapes, Statement
+from torchcask.schema.table import Table
+from torchcask.script import probes
+from torchcask.script.shapes import ShapeEncoder
+from torchcask.script.state import StateEncoder, source_place
+from torchcask.tensors.storages import addresses_storage
+from torchcask.tensors.weights import WeightTable
+
+_KEPT_CALL = "prim::KeptCallMethod"
+
+
+def encode_script(
+    module: Any, metadata: Mapping[str, Any] | None, opset_version: Mapping[str, int] | None
+) -> Contents:
+    table = WeightTable(())
+    state = StateEncoder(module._c, table.tensors)
+    state.module(module, module._c, "")
+    bodies, types = _Bodies(state), state.types
+    shapes: dict[int, list[tuple[int | None, ...]]] = {}
+    for index, instance in types.pending:  # which grows, as bodies turn up more classes
+        methods = []
+        for name in instance._method_names():
+            method = instance._get_method(name)
+            arguments = method.schema.arguments
+            if arguments and arguments[0].type == instance._type():  # static ones are inlined
+                signature = types.method(method.schema)
+                with placed(f"method {types.rows[index].name.removeprefix('__torch__.')}.{name}"):
+                    body, rows = bodies.encode(method.graph)
+                methods.append(replace(signature, body=body))
+                shapes.setdefault(index, []).append(rows)
+        types.rows[index] = replace(types.rows[index], methods=tuple(methods))
+    script = Script(
+        opsets(opset_version),
+        compat.TORCH_VERSION,
+        tuple(bodies.operators.rows),
+        tuple(types.rows),
+        tuple(state.objects),
+    )
+    rows_by_name = table.add_program("forward", "script", state.weights)
+    table.tensors.finish()
+    _check_addressing(
+        script, [n for n, row in rows_by_name.items() if not table.tensors.is_intact(row)]
+    )
+    details = Shapes(
+        tuple(bodies.shapes.table.rows), tuple(r for i in sorted(shapes) for r in shapes[i])
+    )
+    return Contents(table.manifest(metadata), [script], [details], table.tensors.blocks)
+
+
+def _check_addressing(script: Script, trimmed: list[str]) -> None:
+    """Values flow through attributes and calls here, so any such operator may meet any weight."""
+    for operator in script.operators if trimmed else ():
+        if addresses_storage(operator.name):
+            raise UnsupportedError(
+                f"{operator.name} could address the storage of weight {trimmed[0]!r}, of which only "
+                "the bytes that weights see are stored. Clone that weight."
+            )
+
+
+class _Bodies:
+    def __init__(self, state: StateEncoder) -> None:
+        self._state = state
+        self.operators: Table[Operator] = Table()
+        self.shapes = ShapeEncoder()
+        self._substitutes = {op.name(): stored for op, stored in ORIGINALS.items()}
+        self._rows: list[int | None] = []
+
+    def encode(self, graph: Any) -> tuple[Block, tuple[int | None, ...]]:
+        """A method's body, and the shapes of its values."""
+        self._rows = []
+        body = self._block(_without_function_calls(graph), {})
+        return body, tuple(self._rows) if any(row is not None for row in self._rows) else ()
+
+    def _define(self, values: Any, numbers: dict[int, int]) -> tuple[int, ...]:
+        types = []
+        for value in values:
+            numbers[value.unique()] = len(self._rows)
+            self._rows.append(self.shapes.encode(jit_type := value.type()))
+            types.append(self._state.types.encode(jit_type))
+        return tuple(types)
+
+    def _block(self, block: Any, numbers: dict[int, int]) -> Block:
+        inputs, statements = self._define(block.inputs(), numbers), []
+        for node in block.nodes():
+            if node.kind() == "prim::Constant" and node.output().type().kind() == "FunctionType":
+                if not node.hasUses():
+                    continue
+            try:
+                statements.append(self._statement(node, numbers))
+            except CaskError as error:
+                if not any(node.blocks()) and (place := source_place(node)):
+                    error.args = (f"at {place}: {error.args[0]}",)
+                raise
+        return Block(inputs, tuple(statements), tuple(numbers[v.unique()] for v in block.outputs()))
+
+    def _statement(self, node: Any, numbers: dict[int, int]) -> Statement:
+        kind = node.kind().replace(_KEPT_CALL, "prim::CallMethod")
+        if kind in ("prim::PythonOp", "prim::IgnoredPythonOp"):
+            raise UnsupportedError(
+                f"it calls the Python function {node.pyname() if kind == 'prim::PythonOp' else ''!r}"
+                f"{_defined_at(node)}. Script that function, or make it a torch.library operator."
+            )
+        inputs = tuple(numbers[value.unique()] for value in node.inputs())
+        outputs = self._define(node.outputs(), numbers)
+        blocks = [self._block(block, numbers) for block in node.blocks()]
+        attributes: dict[str, Argument] = {}
+        if kind == "prim::Constant":
+            attributes["value"] = self._constant(node)
+        for name in node.attributeNames() if kind != "prim::Constant" else ():
+            if node.kindOf(name) == "g":
+                blocks.append(self._block(_without_function_calls(node.g(name)), {}))
+            elif name != "warn_id":  # a count kept by the process
+                attributes[name] = self._attribute(node, name)
+        return Statement(
+            self._operator(node, kind), inputs, outputs, attributes or None, tuple(blocks)
+        )
+
+    def _operator(self, node: Any, kind: str) -> int:
+        schema = node.schema()
+        if schema == "(no schema)":
+            return self.operators.add(Operator(kind))
+        return self.operators.add(
+            self._substitutes.get(kind) or Operator(schema.partition("(")[0], schema)
+        )
+
+    def _constant(self, node: Any) -> Argument:
+        if node.output().type().kind() in (
+            "ListType",
+            "DictType",
+            "TupleType",
+            "EnumType",
+            "ClassType",
+        ):
+            return self._state.value(probes.of_constant(node), None)
+        return self._state.plain(node.output().toIValue() if node.hasAttributes() else None)
+
+    def _attribute(self, node: Any, name: str) -> Argument:
+        match node.kindOf(name):
+            case "i":
+                return int(node.i(name))
+            case "s":
+                return a.Text(node.s(name))
+            case "tys":
+                return a.List(tuple(map(self._state.types.encode, node.tys(name))))
+        raise UnsupportedError(
+            f"{node.kind()} has the attribute {name!r}, which only an optimizer adds. Save the "
+            "module from before it was optimized."
+        )
+
+
+def _defined_at(node: Any) -> str:
+    function = node.pyobj() if node.kind() == "prim::PythonOp" else None
+    code = getattr(
+        getattr(getattr(function, "__self__", None), "forward", function), "__code__", None
+    )
+    code = getattr(function, "__code__", code)
+    return (
+        f" (defined at {code.co_filename}, line {code.co_firstlineno})"
+        if code and "/torch/" not in code.co_filename
+        else ""
+    )
+
+
+def _without_function_calls(graph: Any) -> Any:
+    """Free functions are inlined, as Python cannot make their types. Methods stay calls."""
+    if not graph.findNode("prim::CallFunction"):
+        return graph
+    graph = graph.copy()
+    for call in graph.findAllNodes("prim::CallMethod"):
+        kept = graph.create(_KEPT_CALL, list(call.inputs())).s_("name", call.s("name"))
+        kept.insertBefore(call).output().setType(call.output().type())
+        call.replaceAllUsesWith(kept)
+        call.destroy()
+    torch._C._jit_pass_inline(graph)
+    return graph
