@@ -87,11 +87,22 @@ def load(
     copy-on-write, for workers that share a file. `allow` names operators or namespaces that the
     file may call although they could reach outside their tensors.
     """
-    with (
-        _collector_paused(),
-        open(src, storage_options=storage_options) as archive,
-        about(archive.name),
-    ):
+    with _collector_paused(), open(src, storage_options=storage_options) as archive:
+        return load_archive(
+            archive, device, dtype, mmap, restore_shapes, allow, expected_opset_version
+        )
+
+
+def load_archive(
+    archive: Archive,
+    device: DeviceLike = None,
+    dtype: torch.dtype | None = None,
+    mmap: bool = False,
+    restore_shapes: bool = False,
+    allow: Iterable[str] = (),
+    expected_opset_version: Mapping[str, int] | None = None,
+) -> torch.nn.Module:
+    with about(archive.name):
         import torch
 
         from torchcask.operators.policy import Policy
@@ -132,10 +143,10 @@ def load_exported(
 def open(src: Location, *, storage_options: StorageOptions = None) -> Archive:
     """Opens a file without torch, and without reading its weights."""
     with about(name := display_name(src)):
-        return Archive(name, open_reader(src, storage_options), _read_tensor)
+        return Archive(name, open_reader(src, storage_options), read_tensor)
 
 
-def _read_tensor(archive: Archive, row: int, index: Any) -> torch.Tensor:
+def read_tensor(archive: Archive, row: int, index: Any) -> torch.Tensor:
     from torchcask.tensors.slices import read_tensor
 
     return read_tensor(archive, row, index)

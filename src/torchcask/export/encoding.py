@@ -23,7 +23,7 @@ from torchcask.runtime.state import check_name
 from torchcask.schema import program as p
 from torchcask.schema.details import Details, ModuleCall
 from torchcask.schema.manifest import Role
-from torchcask.tensors.weights import WeightTable
+from torchcask.tensors.weights import WeightTable, program_weights
 
 
 def encode_programs(
@@ -39,7 +39,10 @@ def encode_programs(
         with placed(f"program {name!r}") if len(programs) > 1 else nullcontext():
             program, details, embedded = _encode_program(ep, opset_version)
             encoded.append((program, details))
-            rows.append(table.add_program(name, "export", _weights(ep, program, embedded)))
+            weights = program_weights(program, ep.state_dict, ep.constants, embedded)
+            rows.append(table.add_program(name, "export", weights))
+            for weight in rows[-1]:
+                check_name(weight, "weight")
     table.tensors.finish()
     for (program, _), used in zip(encoded, rows, strict=True):
         check_addressing(program, used, table.tensors)
@@ -47,22 +50,6 @@ def encode_programs(
     return Contents(
         manifest, [e[0] for e in encoded], [e[1] for e in encoded], table.tensors.blocks
     )
-
-
-def _weights(
-    ep: ExportedProgram, program: p.Program, embedded: Mapping[str, torch.Tensor]
-) -> Iterator[tuple[str, Role, Any]]:
-    roles: dict[str | None, Any] = {each.target: each.role for each in program.inputs}
-    for name, tensor in ep.state_dict.items():
-        check_name(name, "weight")
-        is_parameter = isinstance(tensor, torch.nn.Parameter) and roles.get(name) != "buffer"
-        yield name, "parameter" if is_parameter else "buffer", tensor
-    for name, tensor in ep.constants.items():
-        check_name(name, "weight")
-        if name not in ep.state_dict:
-            yield name, roles.get(name, "constant"), tensor
-    for name, tensor in embedded.items():
-        yield name, "embedded", tensor
 
 
 def _encode_program(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torchcask.errors import UnsupportedError
 from torchcask.limits import MAX_NESTING, check_limit
-from torchcask.runtime.structure import keys_of, leaf_paths
+from torchcask.runtime.structure import keys_of
 from torchcask.schema.arguments import encode_float
 from torchcask.schema.expressions import MATH_FUNCTIONS, Call, Expression, Probe, spell
 from torchcask.schema.program import Convention
@@ -49,10 +49,17 @@ def decode_guards(guards: Sequence[Expression], convention: Convention) -> list[
     """In torch's notation, for its tools. We enforce the trees."""
     paths = []
     for name, tree in convention.parameters():
-        paths += leaf_paths(tree, f"L[{name!r}]")
+        paths += tree.leaf_paths(f"L[{name!r}]")
     # A key with no literal, such as an enum's member, leaves only the input's number.
-    paths = [path if "[<" not in path else f"L['flat_args'][{at}]" for at, path in enumerate(paths)]
+    paths = [path if _is_path(path) else f"L['flat_args'][{at}]" for at, path in enumerate(paths)]
     return [spell(guard, paths, _SPELLINGS) for guard in guards]
+
+
+def _is_path(text: str) -> bool:
+    try:
+        return bool(_path(ast.parse(text, mode="eval").body))
+    except (SyntaxError, ValueError, TypeError):
+        return False
 
 
 def _path(node: ast.expr) -> list[object]:

@@ -44,7 +44,7 @@ class LoadedProgram(ExportedProgram):
         return derived  # type: ignore[no-any-return]
 
 
-def _user_values(ep: ExportedProgram) -> list[Any]:
+def user_values(ep: ExportedProgram) -> list[Any]:
     """The fake tensor, symbol or constant of each of the caller's inputs."""
     pairs = zip(ep.graph.find_nodes(op="placeholder"), ep.graph_signature.input_specs, strict=True)
     return [
@@ -58,7 +58,7 @@ def _name_sources(ep: ExportedProgram) -> None:
     """Tells the ShapeEnv where its symbols come from, or it drops the guards that lowering adds."""
     from torch._dynamo import source
 
-    for at, value in enumerate(_user_values(ep)):
+    for at, value in enumerate(user_values(ep)):
         origin: Any = source.GetItemSource(source.LocalSource("flat_args"), at)
         found = [(value, origin)]
         if isinstance(value, torch.Tensor):
@@ -75,7 +75,7 @@ class _CheckInputs:
     def __init__(self, ep: Any) -> None:
         symbols = SymbolEncoder()
         self._convention = encode_convention(ep.module_call_graph[0].signature)
-        self._types = [encode_type(value, symbols) for value in _user_values(ep)]
+        self._types = [encode_type(value, symbols) for value in user_values(ep)]
         self._ranges = symbols.ranges(ep.range_constraints)
         self._guards = encode_guards(ep._guards_code, self._convention)
         self._prepare()

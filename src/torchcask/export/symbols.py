@@ -42,7 +42,7 @@ _CLASSES: dict[str, Any] = {
     "gt": sympy.Gt, "ge": sympy.Ge, "not": sympy.Not, "and": sympy.And, "or": sympy.Or,
     **{name: getattr(functions, c) for name, c in _TORCH_FUNCTIONS.items() if hasattr(functions, c)},
 }
-_NAMES = {cls: name for name, cls in _CLASSES.items()} | {
+FUNCTION_NAMES = {cls: name for name, cls in _CLASSES.items()} | {
     sympy.Min: "min", sympy.Max: "max", sympy.Mod: "mod", sympy.floor: "floor",
     sympy.ceiling: "ceil",
 }
@@ -104,9 +104,11 @@ class SymbolEncoder:
             for value, condition in reversed(cases):
                 result = Call("where", (condition, value, result))
             return result
-        if type(expr) not in _NAMES:
+        if type(expr) not in FUNCTION_NAMES:
             raise UnsupportedError(f"the size {expr} uses an unknown function. Upgrade torchcask.")
-        return Call(_NAMES[type(expr)], tuple(self.expression(e, depth + 1) for e in expr.args))
+        return Call(
+            FUNCTION_NAMES[type(expr)], tuple(self.expression(e, depth + 1) for e in expr.args)
+        )
 
     def ranges(self, constraints: Mapping[Any, Any]) -> tuple[Range, ...]:
         return tuple(

@@ -60,3 +60,11 @@ def has_upgraders(namespace: str, opset_version: int) -> bool:
         for upgrader in upgraders
         if name.startswith(f"{namespace}::")
     )
+
+
+def upgraded_schema(operator: str) -> str | None:
+    """The schema that a removed operator had, if an upgrader tells."""
+    import torchcask.operators.aten_upgraders  # noqa: F401
+
+    schemas = [upgrader.schema for upgrader in _UPGRADERS.get(operator, ()) if upgrader.schema]
+    return f"{operator}({schemas[0].partition('(')[2]}" if schemas else None

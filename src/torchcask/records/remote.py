@@ -52,6 +52,12 @@ def _file_system(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]
     return fs, path
 
 
+def exists(url: str, options: Mapping[str, Any] | None) -> bool:
+    with _reported(url):
+        fs, path = _file_system(url, options)
+        return bool(fs.exists(path))
+
+
 class RemoteSource(Source):
     """Ranged requests. All are checked against one index, so no two objects can mix."""
 

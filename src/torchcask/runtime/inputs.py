@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchcask.errors import InputError
-from torchcask.runtime.structure import flattener, leaf_paths
+from torchcask.runtime.structure import flattener
 from torchcask.schema.arguments import Float, decode_float
 from torchcask.schema.expressions import UNDEFINED, Expression, evaluator, linear, spell, terms
 from torchcask.schema.program import (
@@ -42,7 +42,7 @@ class InputChecker:
         self._parameters = []
         self.paths: list[str] = []
         for name, tree in convention.parameters():
-            paths = leaf_paths(tree, name)
+            paths = tree.leaf_paths(name)
             own = types[len(self.paths) : len(self.paths) + len(paths)]
             constants = [decode_argument(t.value) for t in own if isinstance(t, ConstantType)]
             default = constants if len(constants) == len(own) else None

@@ -23,26 +23,10 @@ def keys_of(tree: Tree) -> list[Any]:
     return list(context[1] if tree.kind == "default_dict" else context)
 
 
-def steps(tree: Tree) -> list[str]:
-    """How each child is reached from its container, in Python's notation."""
-    dotted = "dict" not in tree.kind
-    return [
-        f".{key}" if dotted and isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
-        for key in keys_of(tree)
-    ]
-
-
-def leaf_paths(tree: Tree, path: str) -> list[str]:
-    if tree.kind == "leaf":
-        return [path]
-    pairs = zip(tree.children, steps(tree), strict=True)
-    return [found for child, step in pairs for found in leaf_paths(child, path + step)]
-
-
 def flattener(tree: Tree, path: str) -> Flatten:
     if tree.kind == "leaf":
         return lambda value, flat: flat.append(value)
-    pairs = zip(tree.children, steps(tree), strict=True)
+    pairs = zip(tree.children, tree.steps(), strict=True)
     parts = [flattener(child, path + step) for child, step in pairs]
     split, wanted = _splitter(tree)
 

@@ -156,3 +156,36 @@ def map_leaves(argument: Argument, change: Callable[[Argument], Argument]) -> Ar
     if isinstance(argument, CONTAINERS):
         return replace(argument, items=tuple(map_leaves(item, change) for item in argument.items))
     return change(argument)
+
+
+def spell_argument(argument: Argument) -> str:
+    """The argument in Python's notation."""
+    items = list(map(spell_argument, argument.items)) if isinstance(argument, CONTAINERS) else []
+    match argument:
+        case Float():
+            return repr(decode_float(argument))
+        case Complex(real, imag):
+            return repr(complex(decode_float(real), decode_float(imag)))
+        case Text(text) | Device(text):
+            return repr(text)
+        case DType(name) | Option(name):
+            return f"torch.{name}"
+        case Dots():
+            return "..."
+        case OperatorRef(index):
+            return f"operators[{index}]"
+        case Global(_, name):
+            return name
+        case Member(enum, name):
+            return f"{enum.name}.{name}"
+        case List():
+            return f"[{', '.join(items)}]"
+        case Tuple() | Size():
+            return f"({', '.join(items)}{',' * (len(items) == 1)})"
+        case Slice():
+            return f"slice({', '.join(items)})"
+        case Dict():
+            return f"{{{', '.join(map('{}: {}'.format, items[::2], items[1::2]))}}}"
+        case Settings(cls, names):
+            return f"{cls.name}({', '.join(map('{}={}'.format, names, items))})"
+    return str(argument)

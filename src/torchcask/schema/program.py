@@ -1,6 +1,6 @@
 """An exported program: all that is needed to run it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, Union
 
 from torchcask.schema.arguments import (
@@ -13,6 +13,7 @@ from torchcask.schema.arguments import (
     Section,
     Text,
     leaves,
+    spell_argument,
 )
 from torchcask.schema.expressions import Expression
 
@@ -80,6 +81,22 @@ class Tree(Section, frozen=True):
     registered_as: str | None = None  # a class's serialized name in torch's pytree registry
     context: Argument = None  # what a class needs to rebuild itself; a deque's maximum length
     absent: tuple[str, ...] = ()  # a class's fields that are None
+
+    def steps(self) -> list[str]:
+        """How each child is reached from this container, in Python's notation."""
+        keys: Sequence[Argument] = self.keys or range(len(self.children))
+        dotted = "dict" not in self.kind
+        return [
+            f".{key.text}"
+            if dotted and isinstance(key, Text) and key.text.isidentifier()
+            else f"[{spell_argument(key)}]"
+            for key in keys
+        ]
+
+    def leaf_paths(self, path: str) -> list[str]:
+        pairs = zip(self.children, self.steps(), strict=True)
+        found = [leaf for child, step in pairs for leaf in child.leaf_paths(path + step)]
+        return [path] if self.kind == "leaf" else found
 
     def count_leaves(self) -> int:
         return 1 if self.kind == "leaf" else sum(child.count_leaves() for child in self.children)

@@ -1,5 +1,6 @@
 """The schema's blocks to TorchScript graphs, in the place of the declared methods' empty ones."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -173,12 +174,28 @@ def constant(graph: Any, end: Any, value: Any, jit_type: Any) -> Any:
         node = graph.create("prim::Constant")
         if isinstance(value, torch.Tensor):
             node.t_("value", value.detach())
+        elif kind == "TensorType":
+            _, traced = _wrapped_number(value, repr(value))
+            node.copyAttributes(traced)
         elif type(value) in _SETTERS:
             plain = str(value) if isinstance(value, torch.device) else value
             getattr(node, _SETTERS[type(value)])("value", plain)
         elif value is not None:
             node.ival_("value", value)
     return node.insertBefore(end).output().setType(jit_type)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _wrapped_number(value: complex, _spelled: str) -> tuple[Any, Any]:
+    """A graph, and its constant: a tensor that counts as a Python number when dtypes are promoted.
+
+    That is what tracing `x * 2.5` records, and nothing else in Python can make one.
+    """
+    example = torch.ones((), device="cpu")
+    graph, _ = C._create_graph_by_tracing(
+        lambda x: x * value, (example,), lambda _: "", False, False
+    )
+    return graph, graph.findNode("aten::mul").inputsAt(1).node()
 
 
 _SETTERS = {bool: "i_", int: "i_", float: "f_", complex: "c_", str: "s_", torch.device: "s_"}

@@ -58,7 +58,7 @@ def loading_tensors(
     on_host = {storage_record(i): i for i, target in targets.items() if target == "cpu"}
     buffers, crew = read_records(reader, on_host, mmap)
     with crew:
-        storages = {on_host[name]: _wrap(buffer) for name, buffer in buffers.items()}
+        storages = {on_host[name]: storage_of(buffer) for name, buffer in buffers.items()}
         elsewhere = {
             index: _allocate(manifest.storages[index].size, target)
             for index, target in targets.items()
@@ -72,7 +72,7 @@ def loading_tensors(
     build_tensors(manifest, [row for row in rows if row not in views], storages, built)
 
 
-def _wrap(buffer: memoryview) -> torch.UntypedStorage:
+def storage_of(buffer: memoryview) -> torch.UntypedStorage:
     if not buffer:
         return torch.UntypedStorage(0, device="cpu")
     return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()

@@ -1,7 +1,7 @@
 """Names the weights of one or several programs, and puts the manifest together."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -10,6 +10,7 @@ from torchcask import compat
 from torchcask.errors import UnsupportedError, UsageError
 from torchcask.limits import MAX_NESTING, check_limit
 from torchcask.schema.manifest import Entry, Manifest, Role, Weight
+from torchcask.schema.program import Program
 from torchcask.tensors.encoding import TensorTable
 from torchcask.version import __version__
 
@@ -69,6 +70,24 @@ class WeightTable:
             tuple(self.tensors.tensors),
             tuple(self.tensors.storages),
         )
+
+
+def program_weights(
+    program: Program,
+    state: Mapping[str, Any],
+    constants: Mapping[str, Any],
+    embedded: Mapping[str, Any] | None = None,
+) -> Iterator[tuple[str, Role, Any]]:
+    """An exported program's tensors with their roles. Its constants include its transient buffers."""
+    roles: dict[str | None, Any] = {each.target: each.role for each in program.inputs}
+    for name, tensor in state.items():
+        is_parameter = isinstance(tensor, torch.nn.Parameter) and roles.get(name) != "buffer"
+        yield name, "parameter" if is_parameter else "buffer", tensor
+    for name, tensor in constants.items():
+        if name not in state:
+            yield name, roles.get(name, "constant"), tensor
+    for name, tensor in (embedded or {}).items():
+        yield name, "embedded", tensor
 
 
 def checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -1,0 +1,5 @@
+"""`python -m torchcask`."""
+
+from torchcask.cli.main import main
+
+main()

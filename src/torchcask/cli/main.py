@@ -1,0 +1,258 @@
+"""The commands and their options."""
+
+import importlib
+import json
+import os
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from torchcask import api
+from torchcask.cli.terminal import complain, progress_bar, say
+from torchcask.errors import AccessError, CaskError, CaskWarning, UsageError, about
+from torchcask.version import __version__
+
+app = typer.Typer(
+    help="Whole PyTorch programs in one file. FILE is a path or a URL.",
+    epilog="Example: torchcask inspect model.cask",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+File = Annotated[str, typer.Argument(metavar="FILE", show_default=False)]
+Storage = Annotated[
+    list[str] | None,
+    typer.Option("--storage-option", metavar="KEY=VALUE", help="For a URL's fsspec back end."),
+]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--import", metavar="MODULE", help="Import it first, for its operators or classes."
+    ),
+]
+Allow = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="An operator or namespace that the file may call."),
+]
+
+
+def _options(pairs: list[str] | None) -> dict[str, Any]:
+    options = {}
+    for pair in pairs or ():
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise UsageError("a --storage-option is KEY=VALUE, as in anon=true.")
+        try:
+            options[key] = json.loads(text)
+        except ValueError:
+            options[key] = text
+    return options
+
+
+def _import(modules: list[str] | None) -> None:
+    if modules:
+        sys.path.insert(0, os.getcwd())  # as `python -m` would
+    for module in modules or ():
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise UsageError(f"{module!r} cannot be imported ({error}). Install it.") from None
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        say([f"torchcask {__version__}"])
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(epilog="Example: torchcask inspect model.cask --graph")
+def inspect(
+    file: File,
+    graph: Annotated[bool, typer.Option("--graph", help="Print the programs as code.")] = False,
+    weights: Annotated[bool, typer.Option("--weights", help="List every weight.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    storage: Storage = None,
+) -> None:
+    """Show a file's programs, weights, operators, versions and metadata."""
+    from torchcask.cli.listing import listing
+    from torchcask.cli.summary import summarize, summary_lines
+
+    with api.open(file, storage_options=_options(storage)) as archive:
+        summary = summarize(archive)
+        for name, program in archive.programs.items() if graph else ():
+            summary["programs"][name]["graph"] = list(listing(name, program, archive.details(name)))
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    elif graph:
+        say(line for program in summary["programs"].values() for line in program["graph"])
+    else:
+        say(summary_lines(summary, weights))
+
+
+@app.command(epilog="Example: torchcask verify models/*.cask")
+def verify(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", show_default=False)],
+    storage: Storage = None,
+) -> None:
+    """Check every byte, and the schema. Exits 0 if whole, 1 if damaged, 2 if it cannot read one."""
+    status, options = 0, _options(storage)
+    for file in files:
+        try:
+            with (
+                api.open(file, storage_options=options) as archive,
+                progress_bar(archive.name) as start,
+            ):
+                archive.verify(
+                    start(sum(record.size for record in archive.reader.records.values()))
+                )
+            say([f"{archive.name}: ok"])
+        except CaskError as error:
+            complain("error", error)
+            status = max(status, 2 if isinstance(error, AccessError | UsageError) else 1)
+    raise typer.Exit(status)
+
+
+@app.command(epilog="Example: torchcask diff before.cask after.zip")
+def diff(
+    old: Annotated[str, typer.Argument(metavar="A", show_default=False)],
+    new: Annotated[str, typer.Argument(metavar="B", show_default=False)],
+    storage: Storage = None,
+) -> None:
+    """Compare signatures, graphs and weights. Exits 0 if equal, 1 if not, 2 on an error."""
+    from torchcask.cli.diff import differences
+
+    options = _options(storage)
+    try:
+        with (
+            api.open(old, storage_options=options) as before,
+            api.open(new, storage_options=options) as after,
+            progress_bar("comparing") as start,
+        ):
+            lines = list(
+                differences(before, after, start(sum(t.nbytes for t in before.tensors.values())))
+            )
+    except CaskError as error:
+        complain("error", error)
+        raise typer.Exit(2) from None
+    say(lines or ["no differences"])
+    raise typer.Exit(1 if lines else 0)
+
+
+@app.command(epilog="Example: torchcask convert model.pt2 model.cask")
+def convert(
+    src: Annotated[str, typer.Argument(metavar="SRC", show_default=False)],
+    dest: Annotated[str, typer.Argument(metavar="DEST", show_default=False)],
+    layout: Annotated[
+        str | None,
+        typer.Option(
+            help="cask, zip, zip-deflated, directory, protobuf, pt2 or safetensors. Left out, it follows DEST's suffix."
+        ),
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="json or protobuf.")] = None,
+    program: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which one goes in a .pt2.")
+    ] = None,
+    trust: Annotated[bool, typer.Option("--trust", help="Let SRC's pickles and code run.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace DEST.")] = False,
+    imports: Imports = None,
+    allow: Allow = None,
+    storage: Storage = None,
+) -> None:
+    """Convert between layouts, from .pt2 or TorchScript, or out to .pt2 or safetensors."""
+    from torchcask import conversion
+
+    _import(imports)
+    with progress_bar("converting") as start:
+        conversion.convert(
+            src,
+            dest,
+            layout=layout,
+            encoding=encoding,
+            program=program,
+            trust=trust,
+            force=force,
+            allow=allow or (),
+            storage_options=_options(storage),
+            progress=start,
+        )
+
+
+@app.command(epilog="Example: torchcask run model.cask --input batch.npz --output out.safetensors")
+def run(
+    file: File,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input",
+            "-i",
+            metavar="[NAME=]PATH",
+            help="A .safetensors, .npy or .npz. Left out, inputs are random.",
+        ),
+    ] = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="PATH", help="A .safetensors, .npy or .npz to write."
+        ),
+    ] = None,
+    program: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The program or method.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="Such as cpu or cuda.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For random inputs.")] = 0,
+    imports: Imports = None,
+    allow: Allow = None,
+    storage: Storage = None,
+) -> None:
+    """Call a program, and print its outputs and the time."""
+    with api.open(file, storage_options=_options(storage)) as archive:
+        from torchcask.cli.run import run_program
+
+        _import(imports)
+        say(run_program(archive, program, inputs or (), output, device, allow or (), seed))
+
+
+@app.command(epilog="Example: torchcask view model.cask --output model.html")
+def view(
+    file: File,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="PAGE", help="Write the page there, and do not open it."
+        ),
+    ] = None,
+    storage: Storage = None,
+) -> None:
+    """Draw the graph and the weights on one offline page, and open it in the browser."""
+    from torchcask.cli.view.page import render, show, write
+
+    with api.open(file, storage_options=_options(storage)) as archive:
+        page = render(archive)
+    with about(output or "the page"):
+        say([f"wrote {write(page, output) if output else show(page)}"])
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.simplefilter("always", CaskWarning)
+    warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+    try:
+        app(prog_name="torchcask")
+    except CaskError as error:
+        complain("error", error)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

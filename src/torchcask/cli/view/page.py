@@ -1,0 +1,75 @@
+"""Puts the page together. The file's text goes in as JSON, and the script sets it as text."""
+
+import base64
+import hashlib
+import json
+import os
+import pathlib
+import re
+import tempfile
+import webbrowser
+
+from torchcask.archive.reading import Archive
+from torchcask.cli.summary import program_lines, summarize
+from torchcask.cli.view.drawings import drawings
+from torchcask.errors import UsageError
+from torchcask.records.destinations import open_sink
+
+_FOLDER = pathlib.Path(__file__).parent
+
+
+def render(archive: Archive) -> bytes:
+    summary = summarize(archive)
+    data = {
+        "title": os.path.basename(archive.name.rstrip("/")),
+        "about": "{layout}, saved with torch {torch_version}".format(**summary),
+        "signature": [
+            line for program in summary["programs"].values() for line in program_lines(program)
+        ],
+        "weights": [
+            [w["name"], w["stored_bytes"], f"{w['dtype']}{w['shape']}", w["tied_to"]]
+            for w in summary["weights"]
+        ],
+        "graphs": [drawing for name in archive.programs for drawing in drawings(archive, name)],
+    }
+    licence, dagre, style, html, *own = (
+        (_FOLDER / name).read_text(encoding="utf-8")
+        for name in (
+            "dagre.LICENSE.txt",
+            "dagre.min.js",
+            "page.css",
+            "page.html",
+            "graph.js",
+            "bytes.js",
+            "page.js",
+        )
+    )
+    script = "\n".join([f"/* {licence} */", dagre, *own])
+    parts = {
+        "style": style,
+        "script": script,
+        # The browser runs this one script, and fetches nothing.
+        "hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        "data": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    }
+    return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], html).encode()
+
+
+def write(page: bytes, path: str) -> str:
+    if os.path.isfile(path) and os.path.getsize(path):
+        with open(path, "rb") as old:
+            if not (
+                path.lower().endswith((".html", ".htm")) or old.read(9).lower() == b"<!doctype"
+            ):
+                raise UsageError("it exists, and is not a page. Choose another name.")
+    with open_sink(path) as sink:
+        sink.write(page)
+    return path
+
+
+def show(page: bytes) -> str:
+    """The file stays: the browser may read it after we have ended."""
+    with tempfile.NamedTemporaryFile(prefix="torchcask-", suffix=".html", delete=False) as file:
+        file.write(page)
+    webbrowser.open(pathlib.Path(file.name).as_uri())
+    return file.name

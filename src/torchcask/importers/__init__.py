@@ -1,0 +1,1 @@
+"""Other formats to the schema, without running what is in them."""

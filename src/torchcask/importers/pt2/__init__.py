@@ -1,0 +1,1 @@
+"""Files from `torch.export.save`, read as the JSON and raw bytes that they are."""
