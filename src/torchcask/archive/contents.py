@@ -1,7 +1,9 @@
 """What a file holds, as the layers above hand it down, and the names of its records."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+from msgspec import Struct
 
 from torchcask.schema.manifest import Entry, Manifest
 from torchcask.schema.program import Program
@@ -18,7 +20,7 @@ Blocks = Callable[[], Iterable[bytes | memoryview]]
 EXTENSIONS = {"json": ".json", "protobuf": ".onnx"}
 
 
-class Contents(NamedTuple):
+class Contents(Struct, frozen=True):
     manifest: Manifest
     programs: Sequence[AnyProgram]  # in the manifest's order
     details: Sequence[AnyDetails]

@@ -3,7 +3,7 @@
 import io
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from torchcask.archive.contents import Contents, verify_any_details
 from torchcask.archive.writing import verify_contents, write_contents
@@ -33,7 +33,7 @@ def encode_pair(contents: Contents) -> tuple[bytes, bytes]:
     (program,), (details,) = contents.programs, contents.details
     document = {**asdict(program), "format_version": FORMAT_VERSION, "details": details}
     write_contents(
-        contents._replace(programs=(), details=()), state := io.BytesIO(), "cask", "json"
+        replace(contents, programs=(), details=()), state := io.BytesIO(), "cask", "json"
     )
     return json.encode(document, "the program"), state.getvalue()
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from torchcask.archive.reading import Archive
 from torchcask.errors import about
-from torchcask.records.bulk import read_records
+from torchcask.records.bulk import BulkRead
 from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.schema.manifest import View, storage_record
 
@@ -30,9 +30,9 @@ def raw_elements(archive: Archive, view: View) -> Any:
     if not math.prod(view.shape):
         return np.empty(0, f"V{item}")
     with about(archive.name):
-        buffers, crew = read_records(archive.reader, [storage_record(view.storage)], False)
-        with crew:
-            (buffer,) = buffers.values()
+        bulk = BulkRead(archive.reader, [storage_record(view.storage)])
+        with bulk.crew:
+            (buffer,) = bulk.buffers.values()
     strides = [step * item for step in view.stride]
     return np.ndarray(view.shape, f"V{item}", buffer, view.offset * item, strides)
 

@@ -1,6 +1,6 @@
 """Exported programs to a file's contents."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -22,7 +22,6 @@ from torchcask.operators.linking import opsets
 from torchcask.runtime.state import check_name
 from torchcask.schema import program as p
 from torchcask.schema.details import Details, ModuleCall
-from torchcask.schema.manifest import Role
 from torchcask.tensors.weights import WeightTable, program_weights
 
 

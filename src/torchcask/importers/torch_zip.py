@@ -4,8 +4,8 @@ import zlib
 
 from torchcask.errors import DamagedError, ForbiddenError, UnsupportedError
 from torchcask.limits import MAX_METADATA_BYTES, check_limit
-from torchcask.records.bulk import allocate
 from torchcask.records.interface import ALIGNMENT, FETCH_AGAIN
+from torchcask.records.memory import allocate
 from torchcask.records.zips import Members
 
 

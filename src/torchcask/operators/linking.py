@@ -1,9 +1,11 @@
 """Finds what to call for each stored operator, or says why nothing can be."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 
 from torchcask import compat
@@ -19,7 +21,7 @@ from torchcask.schema.program import FETCH, Function, Node, Operator, Program
 from torchcask.schema.signatures import Signature, parse_signature
 
 
-class Link(NamedTuple):
+class Link(Struct, frozen=True):
     """`running` is the schema that calls must be refitted to, if it is not the stored one."""
 
     op: Any
@@ -90,7 +92,7 @@ def link_program(program: Program, policy: Policy) -> tuple[Program, list[Any]]:
     links: list[Link] = []
     for index, stored in enumerate(program.operators):
         try:
-            links.append(linker.link(stored, lambda old, i=index: _given(program, i, old)))  # type: ignore[misc]
+            links.append(linker.link(stored, functools.partial(_given, program, index)))
         except CaskError:
             users = (node for node in program.nodes() if index in _operators_of(node))
             with placed(next((f"node {node.name!r}" for node in users), "the operator table")):

@@ -26,13 +26,13 @@ TORCH_NAMESPACES = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_TAKES_TEXT = re.compile(r"\b(str|Any|PyObject|t\d?)\b")
+_TEXT = r"\b(str|Any|PyObject|t\d?)\b"  # the types that a string can be passed as
 
 
 @functools.cache
 def _listed() -> dict[str, str]:
     """Each namespace's allowed names, between spaces: searching is cheaper than splitting."""
-    with open(os.path.join(os.path.dirname(__file__), "allowed.txt"), encoding="ascii") as file:
+    with open(os.path.join(os.path.dirname(__file__), "allowed.txt"), encoding="utf-8") as file:
         sections = file.read().replace("\n", " ").split("[")[1:]
     return {section.partition("]")[0]: section for section in sections}
 
@@ -64,7 +64,7 @@ class Policy:
         """The check on other packages' operators, by the schema that they have in this process."""
         if running.namespace not in TORCH_NAMESPACES and running.schema:
             signature = parse_signature(running.schema)
-            if signature.variadic or any(_TAKES_TEXT.search(p.type) for p in signature.parameters):
+            if signature.variadic or any(re.search(_TEXT, p.type) for p in signature.parameters):
                 self._refuse(running, "takes a string, which could be a path or a command")
 
     def _refuse(self, operator: Operator, reason: str) -> None:

@@ -121,23 +121,22 @@ class Reader(ABC):
             raise InvalidError(f"{self.describe(name)} is missing")
         return self.records[name]
 
-    def check(self, piece: Piece) -> None:
-        record, start, buffer = piece
-        found = [xxh3_64_digest(buffer[at : at + CHUNK]) for at in range(0, len(buffer), CHUNK)]
-        first = start // CHUNK * 8
-        expected = record.checksums[first : first + 8 * len(found)]
-        if b"".join(found) != expected:
-            bad = next(i for i, digest in enumerate(found) if digest != expected[8 * i : 8 * i + 8])
-            at = start + bad * CHUNK
-            raise DamagedError(
-                f"{self.describe(record.name)} fails its checksum (its bytes {at:,} to "
-                f"{min(at + CHUNK, record.size):,}). {FETCH_AGAIN}"
-            )
+    def check(self, pieces: Sequence[Piece]) -> None:
+        for record, start, buffer in pieces:
+            for at in range(start, start + len(buffer), CHUNK):
+                first = at // CHUNK * 8
+                if (
+                    xxh3_64_digest(buffer[at - start : at - start + CHUNK])
+                    != record.checksums[first : first + 8]
+                ):
+                    raise DamagedError(
+                        f"{self.describe(record.name)} fails its checksum (its bytes {at:,} to "
+                        f"{min(at + CHUNK, record.size):,}). {FETCH_AGAIN}"
+                    )
 
     def fill(self, pieces: Sequence[Piece]) -> None:
         self.fetch(pieces)
-        for piece in pieces:
-            self.check(piece)
+        self.check(pieces)
 
     def read_metadata(self, name: str) -> bytearray:
         record = self.record(name)

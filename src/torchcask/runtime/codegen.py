@@ -17,6 +17,8 @@ import heapq
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
 from torchcask.schema.program import FETCH, Embedded, Function, Graph, Node, Structure
@@ -25,6 +27,8 @@ from torchcask.values.trees import decode_tree
 
 _SHORTEST_FOLD = 16
 _LONGEST_PERIOD = 2048
+# Tells constants apart where equality would not: 1 and True, or lists of them.
+_key = msgspec.json.Encoder().encode
 
 
 class Generator:
@@ -34,7 +38,7 @@ class Generator:
         self.ops, self.weights = ops, weights
         self.constants: dict[str, Any] = {}
         self.source: list[str] = []
-        self._names: dict[Any, str] = {}
+        self.names: dict[bytes, str] = {}
         self._count = 0
 
     def function(self, graph: Graph, weights: Mapping[str, int]) -> tuple[str, list[int]]:
@@ -51,11 +55,10 @@ class Generator:
         return name, body.order[::-1]
 
     def constant(self, argument: Argument) -> str:
-        # As keys, 1 and True are equal, and so are containers of them.
-        key = argument if type(argument) is int else repr(argument)
-        if key not in self._names:
-            self._names[key] = self.value(decode_argument(argument, self._operator))
-        return self._names[key]
+        key = _key(argument)
+        if key not in self.names:
+            self.names[key] = self.value(decode_argument(argument, self._operator))
+        return self.names[key]
 
     def value(self, value: Any) -> str:
         name = f"c{len(self.constants)}"
@@ -92,7 +95,12 @@ class _Body:
         self._fetched: dict[str, str] = {}
 
     def lines(self) -> list[str]:
-        registers, text = self.registers, self._text
+        registers, known, text, last_use = (
+            self.registers,
+            self._generator.names,
+            self._text,
+            self._last_use,
+        )
         lines = [f" return {text(self._graph.output)}"]
         for node in reversed(self._graph.nodes):
             self._result = result = registers.pop(node.name, None)
@@ -100,28 +108,27 @@ class _Body:
             if node.operator == FETCH:
                 call = self._fetch(node)
             else:
-                parts = [f"**{self._keywords(node.kwargs)}"] if node.kwargs else []
-                parts += [
-                    registers.get(arg) or text(arg) if type(arg) is str else text(arg)
-                    for arg in node.args[::-1]
-                ]
-                call = f"f{node.operator}({', '.join(parts[::-1])})"
+                parts = f"**{self._keywords(node.kwargs)}" if node.kwargs else ""
+                for arg in node.args[::-1]:  # `_text`, with its two usual cases written out
+                    if type(arg) is str:
+                        parts = f"{registers.get(arg) or last_use(arg)}, {parts}"
+                    else:
+                        parts = f"{known.get(_key(arg)) or text(arg)}, {parts}"
+                call = f"f{node.operator}({parts})"
             line = f" {result} = {call}" if result else f" {call}"
             lines.append(f"{line}; del {', '.join(self._dying)}" if self._dying else line)
             if self._result:
                 heapq.heappush(self._free, self._result)
         return lines[::-1]
 
-    def _text(self, argument: Argument) -> str:
+    def _text(self, argument: Any) -> str:
         if type(argument) is str:
             return self.registers.get(argument) or self._last_use(argument)
-        if not isinstance(argument, a.CONTAINERS) or not _has_values(argument):
+        if type(argument) not in BUILDERS or not _has_values(argument):
             return self._generator.constant(argument)
         items = "".join([f"{self._text(item)}, " for item in argument.items[::-1]][::-1])
-        if isinstance(argument, a.List | a.Tuple):
-            return f"[{items}]" if isinstance(argument, a.List) else f"({items})"
-        if type(argument) not in BUILDERS:
-            return self._generator.constant(argument)  # which refuses it
+        if type(argument) in (a.List, a.Tuple):
+            return f"[{items}]" if type(argument) is a.List else f"({items})"
         return f"{self._generator.value(BUILDERS[type(argument)])}([{items}])"
 
     def _last_use(self, name: str) -> str:
@@ -138,9 +145,12 @@ class _Body:
         return register
 
     def _keywords(self, kwargs: dict[str, Argument]) -> str:
-        if not any(map(_has_values, kwargs.values())):
+        generator, key = self._generator, _key(kwargs)
+        if key not in generator.names and not any(map(_has_values, kwargs.values())):
             items = [part for name, value in kwargs.items() for part in (a.Text(name), value)]
-            return self._generator.constant(a.Dict(tuple(items)))
+            generator.names[key] = generator.constant(a.Dict(tuple(items)))
+        if key in generator.names:
+            return generator.names[key]
         name = self._generator.constant
         pairs = [
             f"{name(a.Text(key))}: {self._text(value)}" for key, value in reversed(kwargs.items())
@@ -167,8 +177,8 @@ def _closure(function: Callable[..., Any], weights: list[Any]) -> Callable[..., 
     return lambda *args: function(weights, None, *args)
 
 
-def _has_values(argument: Argument) -> bool:
-    if isinstance(argument, a.CONTAINERS):
+def _has_values(argument: Any) -> bool:
+    if type(argument) in a.CONTAINER_TYPES:
         return any(map(_has_values, argument.items))
     return type(argument) is str
 

@@ -47,7 +47,8 @@ def load_module(
     executables = link_all(manifest, programs, policy)
     devices = device_changes(manifest, list(programs.values()), device)
     rows = [weight.tensor for weight in manifest.weights]
+    slots = Slots(manifest.weights)
     with loading_tensors(archive, rows, device, mmap) as tensors:
-        plan = Plan(manifest, Slots(manifest.weights), executables, devices, {})
-    module = LoadedModule(plan, [tensors[row] for row in rows])
+        module = LoadedModule(Plan(manifest, slots, executables, devices, {}))
+    slots.set(module, [tensors[row] for row in rows])
     return module if dtype is None else module.to(dtype)

@@ -19,19 +19,15 @@ class LoadedModule(nn.Module):
 
     _torchcask: Plan
 
-    def __init__(self, plan: Plan, tensors: list[torch.Tensor]) -> None:
+    def __init__(self, plan: Plan) -> None:
+        """Without its weights, which `plan.slots.set` puts in."""
         super().__init__()
-        self._torchcask = plan
+        self._torchcask, self.training = plan, plan.is_training()
         plan.slots.grow(self)
-        plan.slots.set(self, tensors)
         for name in plan.runners.keys() & self._modules.keys():
             # `model.encoder` is both a program and a submodule: calling the one runs the other.
             vars(self._modules[name])["forward"] = _Method(self, name)
         self.register_load_state_dict_post_hook(_after_load_state_dict)
-        if plan.is_training():
-            return
-        for module in plan.slots.modules(self):
-            vars(module)["training"] = False
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return _run(self, "forward", args, kwargs)

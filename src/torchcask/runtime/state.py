@@ -9,16 +9,29 @@ from torch import nn
 from torchcask.errors import ForbiddenError
 from torchcask.schema.manifest import Weight
 
-_TAKEN = frozenset([*dir(nn.Module), *vars(nn.Module()), "_torchcask", "_torchcask_pending"])
+_BLANK = vars(nn.Module())
+_CONTAINERS = [
+    (name, type(value)) for name, value in _BLANK.items() if isinstance(value, dict | set)
+]
+_TAKEN = frozenset([*dir(nn.Module), *_BLANK, "_torchcask", "_torchcask_pending"])
 
 
 class Holder(nn.Module):
     """A submodule of the original. It holds weights; its code is part of the program."""
 
+    def __init__(self, training: bool) -> None:
+        # What `nn.Module.__init__` leaves, in a third of its time.
+        vars(self).update(_BLANK, training=training)
+        vars(self).update([(name, kind()) for name, kind in _CONTAINERS])
+
+
+def _is_taken(part: str) -> bool:
+    return part in _TAKEN or (part.startswith("__") and part.endswith("__"))
+
 
 def check_name(name: str, what: str) -> None:
     for part in name.split("."):
-        if part in _TAKEN or (part.startswith("__") and part.endswith("__")):
+        if _is_taken(part):
             raise ForbiddenError(
                 f"the {what} {name!r} would replace nn.Module's attribute {part!r}. Rename it."
             )
@@ -33,9 +46,11 @@ class Slots:
         self._numbers = {"": 0}
         self._slots = []
         for weight in weights:
-            check_name(weight.name, "weight")
             path, _, name = weight.name.rpartition(".")
             self._slots.append((self._number(path), name))
+        if any(map(_is_taken, {name for _, name in (*self._modules, *self._slots)})):
+            for weight in weights:
+                check_name(weight.name, "weight")
 
     def _number(self, path: str) -> int:
         if path not in self._numbers:
@@ -47,7 +62,7 @@ class Slots:
     def grow(self, root: nn.Module) -> None:
         modules = [root]
         for parent, name in self._modules:
-            modules.append(holder := Holder())
+            modules.append(holder := Holder(root.training))
             modules[parent]._modules[name] = holder
 
     def modules(self, root: nn.Module) -> list[Any]:

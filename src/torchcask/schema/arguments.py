@@ -29,7 +29,7 @@ OptionName = Literal[
 # fmt: on
 
 
-class Row(Struct, frozen=True, array_like=True, omit_defaults=True, forbid_unknown_fields=True):
+class Row(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
     """Stored as an array of its fields. For what a file holds many of."""
 
 
@@ -124,6 +124,8 @@ Argument = Union[  # noqa: UP007
     Member, List, Tuple, Size, Slice, Dict, Settings,
 ]  # fmt: skip
 CONTAINERS = (List, Tuple, Size, Slice, Dict, Settings)
+# `isinstance` is slow on structs, and loading asks it of every argument.
+CONTAINER_TYPES = frozenset(CONTAINERS)
 
 _DOUBLE = struct.Struct(">d")
 

@@ -27,6 +27,7 @@ from torchcask.schema.verifier import (
     verify_operators,
 )
 
+_NOTHING = ScriptType("None")
 _ITEM_COUNTS = {"List": 1, "Optional": 1, "Future": 1, "Enum": 1, "Dict": 2}
 
 
@@ -154,8 +155,8 @@ class _Checker:
             outputs = self._define(statement.outputs)
             for inner in statement.blocks:
                 self.block(inner, set() if name == "prim::fork" else visible, depth + 1)
-            if statement.attributes:
-                verify_argument(List(tuple(statement.attributes.values())), self._references)
+            for attribute in statement.attributes.values() if statement.attributes else ():
+                verify_argument(attribute, self._references)
             if not self._fits(statement, name):
                 raise InvalidError(f"a {name} has the wrong inputs, outputs or blocks")
             own += outputs
@@ -167,8 +168,8 @@ class _Checker:
         ins, outs = len(statement.inputs), len(statement.outputs)
         blocks = [(len(block.inputs), len(block.outputs)) for block in statement.blocks]
         types = self._script.types
-        first = types[self._types[statement.inputs[0]]] if ins else ScriptType("None")
-        made = types[statement.outputs[0]] if outs == 1 else ScriptType("Stream")
+        first = types[self._types[statement.inputs[0]]] if ins else _NOTHING
+        made = types[statement.outputs[0]] if outs == 1 else _NOTHING
         attributes = statement.attributes or {}
         match name.partition(".")[0].removeprefix("prim::"):
             case "If":

@@ -1,7 +1,8 @@
 """Operator schemas, such as `aten::add(Tensor self, *, Scalar alpha=1) -> Tensor`, taken apart."""
 
 import functools
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from torchcask.errors import InvalidError
 from torchcask.limits import MAX_SCHEMA_LENGTH, check_limit
@@ -10,7 +11,7 @@ from torchcask.schema.arguments import Argument
 from torchcask.schema.program import Node
 
 
-class Parameter(NamedTuple):
+class Parameter(Struct, frozen=True):
     name: str
     type: str  # without its alias annotation
     default: str | None
@@ -18,7 +19,7 @@ class Parameter(NamedTuple):
     alias: str  # `a` if the result may be a view of it, `a!` if it is written to
 
 
-class Signature(NamedTuple):
+class Signature(Struct, frozen=True):
     parameters: tuple[Parameter, ...]
     variadic: bool
     returns: tuple[str, ...]

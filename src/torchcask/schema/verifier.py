@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Container, Iterable, Sized
-from itertools import repeat
+from typing import Any
 
 from torchcask import limits
 from torchcask.errors import InvalidError, VersionError
@@ -16,7 +16,7 @@ from torchcask.schema.manifest import Manifest, Quantized, Sparse, Subclass, Vie
 from torchcask.schema.signatures import misfit, parse_signature
 
 _INT64 = 2**63
-_DEVICE = re.compile(r"[a-z_]{1,32}(:\d{1,3})?", re.ASCII)
+_BARE = frozenset((int, bool, type(None), a.Text, a.Option))  # arguments with nothing to check
 
 
 def require(condition: object, fault: str) -> None:
@@ -35,14 +35,18 @@ def verify_dtype(name: str) -> None:
 
 
 def verify_device(name: str) -> None:
-    require(name == "cpu" or _DEVICE.fullmatch(name), f"{name[:40]!r} is not a device")
+    require(
+        name == "cpu" or re.fullmatch(r"[a-z_]{1,32}(:[0-9]{1,3})?", name),
+        f"{name[:40]!r} is not a device",
+    )
 
 
 def verify_path(name: str, what: str) -> None:
     """Checks a dotted name."""
-    check_limit(f"the length of the name of a {what}", len(name), limits.MAX_NAME_LENGTH)
-    check_limit(f"the depth of the name of a {what}", name.count("."), limits.MAX_PATH_DEPTH)
-    if "" in name.split("."):
+    if len(name) > limits.MAX_PATH_DEPTH:  # a shorter one is within both limits
+        check_limit(f"the length of the name of a {what}", len(name), limits.MAX_NAME_LENGTH)
+        check_limit(f"the depth of the name of a {what}", name.count("."), limits.MAX_PATH_DEPTH)
+    if ".." in f".{name}.":
         raise InvalidError(f"the {what} {name!r} has an empty part in its name")
 
 
@@ -149,33 +153,30 @@ def _verify_names(manifest: Manifest) -> None:
 
 
 def verify_argument(
-    argument: Argument, defined: Container[str] = (), operators: int = 0, depth: int = 0
-) -> bool:
-    """Checks one argument, and says whether it uses a value of the graph."""
-    if isinstance(argument, str):
+    argument: Any, defined: Container[str] = (), operators: int = 0, depth: int = 0
+) -> None:
+    kind = type(argument)
+    if kind is str:
         if argument not in defined:
             raise InvalidError(f"the value {argument[:200]!r} is used before it is defined")
-        return True
-    if isinstance(argument, a.CONTAINERS):
+    elif kind in a.CONTAINER_TYPES:
         check_limit("the nesting of an argument", depth, MAX_NESTING)
-        if isinstance(argument, a.Dict):
-            require(len(argument.items) % 2 == 0, "a dict has a key without a value")
-        elif isinstance(argument, a.Settings):
-            require(len(argument.items) == len(argument.names), "a field has no value")
-        rest = repeat(defined), repeat(operators), repeat(depth + 1)
-        return any(list(map(verify_argument, argument.items, *rest)))
-    match argument:
-        case a.Float():
-            a.decode_float(argument)
-        case a.Complex(real, imag):
-            a.decode_float(real), a.decode_float(imag)
-        case a.DType(name):
-            verify_dtype(name)
-        case a.Device(name):
-            verify_device(name)
-        case a.OperatorRef(index):
-            verify_index(index, operators, "operator")
-    return False
+        count = len(argument.items)
+        if (kind is a.Dict and count % 2) or (kind is a.Settings and count != len(argument.names)):
+            raise InvalidError("a key or a field has no value")
+        for item in argument.items:
+            if type(item) not in _BARE:
+                verify_argument(item, defined, operators, depth + 1)
+    elif kind is a.Float:
+        a.decode_float(argument)
+    elif kind is a.Complex:
+        verify_argument(a.List((argument.real, argument.imag)))
+    elif kind is a.DType:
+        verify_dtype(argument.name)
+    elif kind is a.Device:
+        verify_device(argument.name)
+    elif kind is a.OperatorRef:
+        verify_index(argument.index, operators, "operator")
 
 
 def verify_type(value: p.Type, depth: int = 0) -> list[Expression]:
@@ -289,7 +290,7 @@ def _verify_graph(
             call: list[object] = [node.operator]
             for argument in node.arguments() if node.kwargs else node.args:
                 kind = type(argument)
-                if kind is int or kind is bool or (kind is str and argument in defined):
+                if (kind is str and argument in defined) or kind in _BARE:
                     call.append(kind)
                 else:
                     call.append(_outline(argument, defined, count))
@@ -316,20 +317,17 @@ def _verify_graph(
                 verify_index(operator, operators, "operator")
 
 
-_PLAIN_LISTS = {int, bool, type(None)}
-
-
 def _outline(argument: Argument, defined: set[str], operators: int) -> object:
     """Checks an argument, and returns all about it that decides which types it fits."""
     if type(argument) is a.List:
-        kinds = set(map(type, argument.items))
-        if str in kinds:
-            if defined.issuperset([item for item in argument.items if type(item) is str]):
-                kinds.remove(str)
-        if kinds <= _PLAIN_LISTS:
+        kinds = [
+            str if type(i) is str and i in defined else type(i) if type(i) in _BARE else None
+            for i in argument.items
+        ]
+        if None not in kinds:
             return frozenset(kinds)
     verify_argument(argument, defined, operators)
-    return object() if isinstance(argument, a.CONTAINERS) else type(argument)
+    return object() if type(argument) in a.CONTAINER_TYPES else type(argument)
 
 
 def _verify_call(node: p.Node, graph: p.Graph, operators: tuple[p.Operator, ...]) -> None:

@@ -42,7 +42,8 @@ def link_script(script: Script, policy: Policy) -> list[Target]:
             if not linker.upgrades(stored):
                 targets.append(Target(kind, stored.schema))
                 continue
-        op, running = linker.link(stored, lambda old, i=index: _given(script, i, old))  # type: ignore[misc]
+        link = linker.link(stored, functools.partial(_given, script, index))
+        op, running = link.op, link.running
         if not isinstance(op, torch._ops.OpOverload):
             raise InvalidError(f"TorchScript cannot call {stored.name}")
         targets.append(Target(op._schema.name, str(op._schema), running and op._schema))

@@ -8,7 +8,7 @@ import enum
 import itertools
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -76,7 +76,11 @@ def _compiling_into(unit: Any) -> Iterator[None]:
 
 
 class TypeDecoder:
-    def __init__(self, script: Script, value: Callable[[Argument], Any]) -> None:
+    def __init__(
+        self, script: Script, first: Sequence[int], value: Callable[[Argument], Any]
+    ) -> None:
+        """`first` gives the type that is built in the place of each."""
+        self._first = first
         self._stored, self._value = script.types, value
         self._unit = C.CompilationUnit()
         self._made: dict[int, Any] = {}
@@ -113,6 +117,7 @@ class TypeDecoder:
         _STATE._name_to_pyclass.update(self._shown)
 
     def _type(self, index: int) -> Any:
+        index = self._first[index]
         if index not in self._made:
             self._made[index] = None
             stored = self._stored[index]
@@ -188,7 +193,7 @@ class TypeDecoder:
         for field in stored.fields:
             jit_type, kind = self._type(field.type), self._stored[field.type].kind
             if kind == "Module":
-                builder.add_module(field.name, self._concrete[field.type])
+                builder.add_module(field.name, self._concrete[self._first[field.type]])
             elif kind == "ModuleInterface":
                 builder.add_module(field.name, C.ConcreteModuleType.from_jit_type(jit_type))
             else:

@@ -18,6 +18,7 @@ from torchcask.script.bodies import BodyDecoder, Target, link_script
 from torchcask.script.classes import TypeDecoder
 from torchcask.script.probes import C
 from torchcask.script.shapes import ShapeDecoder
+from torchcask.script.sharing import first_of_each_kind
 from torchcask.tensors.loading import loading_tensors
 from torchcask.values.arguments import decode_argument
 
@@ -63,7 +64,9 @@ class _Builder:
         devices: Mapping[str, str],
     ) -> None:
         self._script, self._targets, self._shapes, self._devices = script, targets, shapes, devices
-        self._decoder = TypeDecoder(script, self._value)
+        # Each submodule has its own shapes, and so needs its own graphs.
+        self._first = list(range(len(script.types))) if shapes else first_of_each_kind(script)
+        self._decoder = TypeDecoder(script, self._first, self._value)
         self._types: list[Any] = []
         self._objects: list[Any] = []
         self.tensors: dict[int, torch.Tensor] = {}
@@ -105,8 +108,8 @@ class _Builder:
         shapes = self._shapes and ShapeDecoder(self._shapes, self._devices)
         bodies = BodyDecoder(script.operators, self._targets, self._types, self._value, shapes)
         rows = iter(self._shapes.methods if self._shapes else ())
-        for stored, jit_type in zip(script.types, self._types, strict=True):
-            for method in stored.methods:
+        for index, (stored, jit_type) in enumerate(zip(script.types, self._types, strict=True)):
+            for method in stored.methods if self._first[index] == index else ():
                 if method.body:
                     graph = C._create_object_with_type(jit_type)._get_method(method.name).graph
                     with placed(f"method {stored.name}.{method.name}"):

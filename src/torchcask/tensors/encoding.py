@@ -11,10 +11,10 @@ from torchcask.errors import UnsupportedError, placed
 from torchcask.limits import MAX_SUBCLASS_NESTING, check_limit
 from torchcask.schema import manifest as m
 from torchcask.schema.arguments import encode_float
-from torchcask.values.sparse import sparse_parts, verify_sparse
 from torchcask.tensors.storages import Extent, Region, regions
 from torchcask.values.arguments import encode_context, encode_dtype, encode_option
 from torchcask.values.classes import name_of
+from torchcask.values.sparse import sparse_parts, verify_sparse
 
 _INTEGERS = {"qint8": torch.int8, "quint8": torch.uint8, "qint32": torch.int32}
 

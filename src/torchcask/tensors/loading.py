@@ -1,6 +1,7 @@
 """Brings a file's tensors to their devices."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterable, Iterator
 
@@ -8,7 +9,8 @@ import torch
 
 from torchcask.archive.reading import Archive
 from torchcask.errors import AccessError, UnsupportedError, UsageError
-from torchcask.records.bulk import Crew, read_records
+from torchcask.records.bulk import BulkRead
+from torchcask.records.crew import run_all
 from torchcask.records.interface import BLOCK, Piece, Reader
 from torchcask.schema.manifest import View, storage_record
 from torchcask.tensors.decoding import build_tensors, check_classes, with_parts
@@ -56,15 +58,16 @@ def loading_tensors(
     for target in set(targets.values()):
         require_device(target)
     on_host = {storage_record(i): i for i, target in targets.items() if target == "cpu"}
-    buffers, crew = read_records(reader, on_host, mmap)
-    with crew:
-        storages = {on_host[name]: storage_of(buffer) for name, buffer in buffers.items()}
+    bulk = BulkRead(reader, on_host, mmap)
+    with bulk.crew:
+        storages = {on_host[name]: storage_of(buffer) for name, buffer in bulk.buffers.items()}
         elsewhere = {
             index: _allocate(manifest.storages[index].size, target)
             for index, target in targets.items()
             if target != "cpu"
         }
-        stream_to(reader, {storage_record(i): t for i, t in elsewhere.items() if not t.is_meta})
+        if streamed := {storage_record(i): t for i, t in elsewhere.items() if not t.is_meta}:
+            stream_to(reader, streamed)
         storages |= {index: tensor.untyped_storage() for index, tensor in elsewhere.items()}
         built: dict[int, torch.Tensor] = {}
         build_tensors(manifest, views, storages, built)
@@ -93,12 +96,12 @@ def stream_to(reader: Reader, targets: dict[str, torch.Tensor]) -> None:
 
     staging = threading.local()
 
-    def copy(task: tuple[str, range]) -> None:
-        record, target = reader.record(task[0]), targets[task[0]]
+    def copy(name: str, starts: range) -> None:
+        record, target = reader.record(name), targets[name]
         if not hasattr(staging, "block"):
             pinned = target.device.type in ("cuda", "xpu")
             staging.block = torch.empty(BLOCK, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        for start in task[1]:
+        for start in starts:
             block = staging.block[: record.size - start]
             memory = (ctypes.c_char * len(block)).from_address(block.data_ptr())
             reader.fill([Piece(record, start, memoryview(memory).cast("B"))])
@@ -113,5 +116,4 @@ def stream_to(reader: Reader, targets: dict[str, torch.Tensor]) -> None:
             tasks += [(name, range(start, start + 1)) for start in starts]
         else:
             tasks.append((name, starts))
-    with Crew(reader, copy, tasks):
-        pass
+    run_all([functools.partial(copy, *task) for task in tasks], reader.concurrency)

@@ -1,5 +1,6 @@
 """Reads one tensor, or part of one, touching only the chunks that it lies in."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,8 +9,10 @@ from msgspec.structs import replace
 
 from torchcask.archive.reading import Archive
 from torchcask.errors import UsageError
-from torchcask.records.bulk import Crew, allocate, batches
+from torchcask.records.bulk import batches
+from torchcask.records.crew import run_all
 from torchcask.records.interface import CHUNK, Piece
+from torchcask.records.memory import allocate
 from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.schema.manifest import View, span, storage_record
 from torchcask.tensors.decoding import view_of
@@ -32,11 +35,12 @@ def read_tensor(archive: Archive, row: int, index: Any) -> torch.Tensor:
     record = reader.record(storage_record(view.storage))
     base = begin - begin % CHUNK
     # Pages that nothing is read into cost nothing.
-    memory = allocate(min(-(-(begin + size) // CHUNK) * CHUNK, record.size) - base, sparse=True)
+    memory = allocate(min(-(-(begin + size) // CHUNK) * CHUNK, record.size) - base)
     runs = _chunk_runs(view) if reader.is_seekable(record) else [(base, base + len(memory))]
     pieces = [Piece(record, low, memory[low - base : high - base]) for low, high in runs]
-    with Crew(reader, reader.fill, batches(reader, pieces)):
-        pass
+    run_all(
+        [functools.partial(reader.fill, b) for b in batches(reader, pieces)], reader.concurrency
+    )
     storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
     found = view_of(storage, replace(view, offset=(begin - base) // item))
     # A copy lets go of the rest of the chunks, but would multiply an expanded tensor.

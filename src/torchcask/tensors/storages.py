@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from torchcask.errors import UnsupportedError
-from torchcask.records.bulk import allocate
 from torchcask.records.interface import BLOCK
+from torchcask.records.memory import allocate
 from torchcask.schema.manifest import span
 
 
@@ -86,7 +86,7 @@ class Region:
         if inside and self.keeps(self.start, self.size):
             data = _flat(first)[self.start - first.base :][: self.size]
         else:
-            data = torch.frombuffer(allocate(self.size, sparse=True), dtype=torch.uint8)
+            data = torch.frombuffer(allocate(self.size), dtype=torch.uint8)
             for extent in self._extents:
                 seen = extent.over(_flat(extent), extent.begin - extent.base)
                 extent.over(data, extent.begin - self.start).copy_(seen)
