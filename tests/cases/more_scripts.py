@@ -163,7 +163,7 @@ def nested_types():
             self.outer = Outer(Inner((1, 2), {"a": []}), torch.randn(2))
             self.colours = [Colour.GREEN, Colour.RED]
 
-        def forward(self, colour: Colour, *, scale: complex = 1j, sizes: Tuple[int, int] = (3, 4)):
+        def forward(self, colour: Colour, scale: complex = 1j, sizes: Tuple[int, int] = (3, 4)):
             found = [c.value for c in self.colours if c != colour]
             return self.outer, found, self.outer.weight * scale, sizes[1:], colour
 

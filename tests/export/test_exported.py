@@ -33,7 +33,7 @@ def test_nodes_keep_their_names_types_and_metadata():
         if torch.is_tensor(value := was.meta.get("val")):
             twin = now.meta["val"]
             assert str((value.shape, value.stride(), value.dtype)) == str((twin.shape, twin.stride(), twin.dtype))
-    linear = next(node for node in back.graph.nodes if node.name == "linear")
+    linear = next(node for node in reloaded(mlp()).graph.nodes if node.name == "linear")
     assert 'File "torch/nn/modules/linear.py", line' in linear.meta["stack_trace"]
 
 
@@ -125,6 +125,8 @@ def test_guards_find_their_inputs_in_any_structure(kind, strict):
     x, y = torch.ones(9), torch.ones(3)
     shapes = torch.export.ShapesCollection()
     shapes[x] = shapes[y] = {0: Dim.AUTO}
+    if kind == "kwargs":
+        shapes = {"named": {"a": {0: Dim.AUTO}, "b": {0: Dim.AUTO}}}
     ep = torch.export.export(net(forward), *call(x, y), dynamic_shapes=shapes, strict=strict)
     for module in (*both(ep), loaded(reloaded(ep))):
         args, kwargs = call(torch.ones(12), torch.ones(4))

@@ -25,8 +25,8 @@ def test_script_comes_back_exactly(name, tmp_path):
         torchcask.save(module, path := tmp_path / f"{layout}-{encoding}", layout=layout, encoding=encoding)
         plain, shaped = torchcask.load(path), torchcask.load(path, restore_shapes=True)
         assert isinstance(plain, torch.jit._script.ScriptModule)
-        assert [(n, m.training) for n, m in plain.named_modules() if hasattr(m, "training")] == [
-            (n, m.training) for n, m in module.named_modules() if hasattr(m, "training")
+        assert [(n, m.training) for n, m in plain.named_modules(remove_duplicate=False) if hasattr(m, "training")] == [
+            (n, m.training) for n, m in module.named_modules(remove_duplicate=False) if hasattr(m, "training")
         ]
         if name.startswith("traced_"):
             assert traced_shapes(shaped, method) == shapes != traced_shapes(plain, method)
@@ -35,6 +35,7 @@ def test_script_comes_back_exactly(name, tmp_path):
             assert script_behaviour(loaded, calls) == want
 
 
+@torch.no_grad()
 def test_scripts_load_in_a_process_without_their_source(tmp_path):
     for name, build in scripts.CASES.items():
         module, calls = build()
@@ -47,6 +48,7 @@ def test_scripts_load_in_a_process_without_their_source(tmp_path):
     code = """
         import pathlib, torch, torchcask
         torch.set_printoptions(precision=12)
+        torch.set_grad_enabled(False)
         files = list(pathlib.Path(sys.argv[1]).glob("*.*"))
         for file in files:
             module, (calls, want) = torchcask.load(file), torch.load(file.with_suffix(""))

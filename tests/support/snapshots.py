@@ -125,4 +125,4 @@ def traced_shapes(module, method="forward"):
     graph = getattr(module, method).inlined_graph
     nodes = [node for node in graph.nodes() if node.kind().startswith(("aten::", "prim::ListUn"))]
     values = [*list(graph.inputs())[1:], *(value for node in nodes for value in node.outputs())]
-    return [(value.node().kind(), str(value.type())) for value in values]
+    return [(value.node().kind(), value.type().str()) for value in values]

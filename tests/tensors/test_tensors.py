@@ -152,8 +152,8 @@ def test_a_missing_subclass_is_named_and_not_imported(path):
 
 
 @pytest.mark.tools
-@pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])
-def test_a_torchao_model(path, config):
+@pytest.mark.parametrize(("config", "allow"), [("Int8WeightOnlyConfig", []), ("Int8DynamicActivationInt8WeightConfig", ["torchao"])])
+def test_a_torchao_model(path, config, allow):
     from torchao import quantization
 
     model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)).eval(), torch.randn(32, 64)
@@ -161,15 +161,16 @@ def test_a_torchao_model(path, config):
     ep = torch.export.export(model, (x,))
     torchcask.save(ep, path)
     torch.save((x, ep.module()(x)), path.with_suffix(".io"))
-    assert saved(reloaded(ep)) == path.read_bytes()
+    assert saved(reloaded(ep, allow=allow)) == path.read_bytes()
     code = """
         import torch, torchao.quantization, torchcask
         x, want = torch.load(sys.argv[2])
-        for module in torchcask.load(sys.argv[1]), torchcask.load_exported(sys.argv[1]).module():
+        file, allow = sys.argv[1], sys.argv[3:]
+        for module in torchcask.load(file, allow=allow), torchcask.load_exported(file, allow=allow).module():
             print(torch.equal(module(x), want), type(module.get_parameter("0.weight")).__name__)
     """
     expected = ["True", type(model[0].weight).__name__] * 2
-    assert python(code, path, path.with_suffix(".io")).split() == expected
+    assert python(code, path, path.with_suffix(".io"), *allow).split() == expected
 
 
 class Counting(io.BytesIO):

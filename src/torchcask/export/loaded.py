@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._export import verifier
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, _unlift
 from torch.export.graph_signature import InputKind
 
 from torchcask.export.guards import encode_guards
@@ -24,9 +24,20 @@ class LoadedProgram(ExportedProgram):
     def module(self, check_guards: bool = True) -> torch.fx.GraphModule:
         """torch checks guards by running their text, and only if it has example inputs."""
         module = super().module(check_guards=False)
-        if check_guards:
-            module.validate_inputs = False  # type: ignore[assignment]
-            module.register_forward_pre_hook(_CheckInputs(self), with_kwargs=True, prepend=True)
+        if not check_guards:
+            return module
+        guards, placeholders = _Guards(self), module.graph.find_nodes(op="placeholder")
+        module.validate_inputs = False  # type: ignore[assignment]
+        module.register_forward_pre_hook(guards.normalize, with_kwargs=True, prepend=True)
+        # In the graph, where torch puts its own, they outlive a copy. Hooks do not.
+        guards.is_in_graph = bool(placeholders) and _unlift._ok_to_generate_guards_fn()
+        if guards.is_in_graph:
+            module._guards_fn = guards
+            stack = torch.fx._utils.first_call_function_nn_module_stack(module.graph)
+            with module.graph.inserting_after(placeholders[-1]):
+                node = module.graph.call_module("_guards_fn", tuple(placeholders))
+            node.meta["nn_module_stack"] = stack
+            module.recompile()
         return module
 
     def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
@@ -71,8 +82,12 @@ def _name_sources(ep: ExportedProgram) -> None:
                 size.node.shape_env.var_to_sources.setdefault(size.node.expr, [where])
 
 
-class _CheckInputs:
+class _Guards(torch.nn.Module):
+    _is_impure = True  # or FX would remove the call, which has no result
+    is_in_graph = False
+
     def __init__(self, ep: Any) -> None:
+        super().__init__()
         symbols = SymbolEncoder()
         self._convention = encode_convention(ep.module_call_graph[0].signature)
         self._types = [encode_type(value, symbols) for value in user_values(ep)]
@@ -85,9 +100,15 @@ class _CheckInputs:
         self._check = InputChecker(self._convention, self._types, self._ranges, self._guards, False)
         self._build = builder(self._convention.inputs)
 
-    def __call__(self, _: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def forward(self, *flat: Any) -> None:
+        self._check.check(flat)
+
+    def normalize(self, _: Any, args: Any, kwargs: Any) -> Any:
         """Hands on the arguments in just the form that torch's generated code takes apart."""
-        return self._build(iter(self._check(args, kwargs)))  # type: ignore[no-any-return]
+        flat = self._check.flatten(args, kwargs)
+        if not self.is_in_graph:
+            self._check.check(flat)
+        return self._build(iter(flat))
 
     def __getstate__(self) -> dict[str, Any]:
         return {

@@ -57,8 +57,7 @@ class InputChecker:
         self._guards = [(evaluator(guard), index) for index, guard in enumerate(guards)]
         self._guard_trees = guards
 
-    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        flat = self._flatten(args, kwargs)
+    def check(self, flat: Sequence[Any]) -> None:
         for check, value in zip(self._leaves, flat, strict=True):
             check(value)
         symbols: dict[str, Any] = {}
@@ -71,9 +70,8 @@ class InputChecker:
                 passed = False
             if not passed:
                 raise self._broken(self._guard_trees[index], flat)
-        return flat
 
-    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         if len(args) > self._positional:
             raise self._wrong_call(f"{len(args)} positional arguments were given")
         flat: list[Any] = []
@@ -102,7 +100,7 @@ class InputChecker:
             names.insert(self._positional, "*")
         return InputError(f"{fault}; the program takes ({', '.join(names)}).")
 
-    def _broken(self, guard: Expression, flat: list[Any]) -> InputError:
+    def _broken(self, guard: Expression, flat: Sequence[Any]) -> InputError:
         probes = dict.fromkeys(term for term in terms(guard) if not isinstance(term, int | Float))
         found = ", ".join(f"{spell(p, self.paths)} is {evaluator(p)({}, flat)}" for p in probes)
         return InputError(
@@ -156,7 +154,7 @@ def _same(value: Any, constant: Any) -> bool:
     return bool(constant == value) if alike or not isinstance(constant, int | str | None) else False
 
 
-_SizeCheck = Callable[[dict[str, Any], list[Any]], None]
+_SizeCheck = Callable[[dict[str, Any], Sequence[Any]], None]
 
 
 def _size_checks(
@@ -190,7 +188,7 @@ def _size_checks(
 def _equals(size: Expression, index: int, dim: int | None, place: str, because: str) -> _SizeCheck:
     evaluate, reason = evaluator(size), because and f" ({spell(size)}, where {because})"
 
-    def check(symbols: dict[str, Any], flat: list[Any]) -> None:
+    def check(symbols: dict[str, Any], flat: Sequence[Any]) -> None:
         found = flat[index] if dim is None else flat[index].shape[dim]
         try:
             expected = evaluate(symbols, flat)
@@ -205,7 +203,7 @@ def _equals(size: Expression, index: int, dim: int | None, place: str, because: 
 def _binds(
     symbol: str, a: int, b: int, index: int, dim: int | None, place: str, size: str
 ) -> _SizeCheck:
-    def check(symbols: dict[str, Any], flat: list[Any]) -> None:
+    def check(symbols: dict[str, Any], flat: Sequence[Any]) -> None:
         found = flat[index] if dim is None else flat[index].shape[dim]
         if a != 1 and (found - b) % a:
             raise InputError(f"{place} is {found}; it must be {size} for a whole {symbol}.")
@@ -223,7 +221,7 @@ def _within(
     bounds = (("at least", low), ("at most", high))
     allowed = " and ".join(f"{words} {bound}" for words, bound in bounds if bound is not None)
 
-    def check(_: dict[str, Any], flat: list[Any]) -> None:
+    def check(_: dict[str, Any], flat: Sequence[Any]) -> None:
         found = flat[index] if dim is None else flat[index].shape[dim]
         if (low is not None and found < low) or (high is not None and found > high):
             raise InputError(f"{place} is {found}; it must be {allowed}.")

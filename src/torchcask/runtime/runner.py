@@ -21,7 +21,7 @@ class Runner:
 
     def __init__(self, program: Program, ops: Sequence[Any], weights: dict[str, int]) -> None:
         types = [each.type for each in program.user_inputs()]
-        self._check = InputChecker(program.convention, types, program.ranges, program.guards)
+        self._inputs = InputChecker(program.convention, types, program.ranges, program.guards)
         self._build = builder(program.convention.outputs)
         named = dict(zip(program.graph.inputs, program.inputs, strict=True))
         inputs = {
@@ -55,7 +55,8 @@ class Runner:
         self._has_more = program.convention.outputs.count_leaves() < len(self._returned)
 
     def __call__(self, weights: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        inputs = self._check(args, kwargs)
+        inputs = self._inputs.flatten(args, kwargs)
+        self._inputs.check(inputs)
         for at in self._tokens:
             inputs.insert(at, None)
         run = self._traceable if torch.compiler.is_compiling() else self._quick

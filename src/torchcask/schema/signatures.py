@@ -47,6 +47,10 @@ def _split(text: str) -> list[str]:
 
 
 def _without_alias(kind: str) -> tuple[str, str]:
+    if kind.startswith("Dict(") and ")(" in kind:
+        head, _, rest = kind.rpartition(")(")
+        alias, _, tail = rest.partition(")")
+        return f"{head}){tail}", alias
     head, bracket, rest = kind.partition("(")
     if not bracket or head in ("", "Dict", "Future", "RRef", "Await", "Union"):
         return kind, ""

@@ -37,7 +37,7 @@ class ShapeEncoder:
                 None if shape is None else tuple(shape),
                 None if stride is None else tuple(stride),
                 device and str(device),
-                "requires_grad=1" in str(jit_type),  # the method also says so where it is unknown
+                "requires_grad=1" in jit_type.str(),  # the method also says so where it is unknown
             )
         )
 

@@ -23,6 +23,10 @@ def _is_int64(value: object) -> bool:
     return type(value) is int and -(2**63) <= value < 2**63
 
 
+def _is_row(value: Any) -> bool:
+    return value is None or (_is_int64(value) and value >= 0)
+
+
 def encode_attribute(node: NodeProto, name: str, value: Any, scope: str | None = None) -> None:
     """With a `scope`, a bare string is a value of the graph, and becomes an input of the node."""
     tags: list[str] = []
@@ -50,6 +54,8 @@ def encode_attribute(node: NodeProto, name: str, value: Any, scope: str | None =
         )
     elif isinstance(value, list | tuple) and value and all(map(_is_int64, value)):
         add("ints", _INTS, ints=value)
+    elif isinstance(value, list | tuple) and value and all(map(_is_row, value)):
+        add("rows", _INTS, ints=[-1 if item is None else item for item in value])
     elif isinstance(value, list | tuple) and value and all(type(item) is str for item in value):
         if scope is None:
             add("strs", _STRINGS, strings=[item.encode() for item in value])
@@ -109,6 +115,8 @@ def _decode(
             value = attribute.s.decode()
         case "ints":
             value = list(attribute.ints)
+        case "rows":
+            value = [None if item == -1 else item for item in attribute.ints]
         case "strs":
             value = [item.decode() for item in attribute.strings]
         case "input":

@@ -1,0 +1,74 @@
+"""Real servers on loopback."""
+
+import contextlib
+import http.server
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Files(http.server.ThreadingHTTPServer):
+    """Serves `content(request number)`, and logs each request's method and bytes."""
+
+    def __init__(self, content, ranges=True, drop_after=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.content, self.ranges, self.drop_after, self.log = content, ranges, drop_after, []
+        self.url = f"http://127.0.0.1:{self.server_port}/model.cask"
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        if not self.path.startswith("/model.cask"):
+            return self.send_error(403 if "private" in self.path else 404)
+        data = memoryview(server.content(len(server.log)))
+        wanted = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        part = data[int(wanted[1]) : int(wanted[2]) + 1] if wanted else data
+        server.log.append((self.command, len(part) * (self.command == "GET")))
+        self.send_response(206 if wanted else 200)
+        if wanted:
+            self.send_header("Content-Range", f"bytes {wanted[1]}-{wanted[2]}/{len(data)}")
+        self.send_header("Content-Length", str(len(part)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(part[: server.drop_after])
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def s3_server():
+    """The storage options for an S3 server with the bucket `models`."""
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(300):
+                with contextlib.suppress(OSError):
+                    urllib.request.urlopen(urllib.request.Request(f"{url}/models", method="PUT"))
+                    break
+                time.sleep(0.1)
+            yield {"endpoint_url": url, "key": "test", "secret": "test", "client_kwargs": {"region_name": "us-east-1"}}
+        finally:
+            server.kill()
