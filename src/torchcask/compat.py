@@ -33,3 +33,8 @@ def skip_unbacked_names(shape_env: Any, counter: str, count: int) -> None:
         import itertools
 
         setattr(shape_env, counter, itertools.count(count))
+
+
+def source_name(source: Any) -> str:
+    """The text by which guards refer to one of dynamo's sources."""
+    return str(source.name() if callable(source.name) else source.name)

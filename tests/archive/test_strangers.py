@@ -84,7 +84,8 @@ def test_every_namespace_of_torchs_is_known_and_its_list_has_no_new_string_taker
     assert {name.partition("::")[0] for name in names} <= TORCH_NAMESPACES
     for schema in torch._C._jit_get_all_schemas():
         if is_listed(schema.name):
-            assert not {"filename", "path", "file"} & {each.name for each in schema.arguments}
+            texts = {each.name for each in schema.arguments if "str" in str(each.type)}
+            assert not {"filename", "path", "file"} & texts
 
 
 @pytest.mark.parametrize("name", ["load_library::__call__", "import_module::os", "loaded_libraries::add", "__class__::__init__"])

@@ -113,7 +113,7 @@ def objects_and_with_blocks():
     return script(Net()), forward_calls(*torch.randn(2, 2))
 
 
-@torch.jit.interface
+@torch.jit._script.interface
 class Stage(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         pass
@@ -130,9 +130,9 @@ def interfaces_and_fork():
             self.side = nn.Linear(2, 2)
 
         def forward(self, x, at: int):
-            future = torch.jit.fork(self.side, x)
+            future = torch.jit._async.fork(self.side, x)
             stage: Stage = self.stages[at]
-            return stage.forward(self.chosen.forward(x)) + torch.jit.wait(future)
+            return stage.forward(self.chosen.forward(x)) + torch.jit._async.wait(future)
 
     return script(Net()), [("forward", (torch.randn(2), at)) for at in (0, 1)]
 
@@ -164,7 +164,7 @@ def nested_types():
             self.colours = [Colour.GREEN, Colour.RED]
 
         def forward(self, colour: Colour, scale: complex = 1j, sizes: Tuple[int, int] = (3, 4)):
-            found = [c.value for c in self.colours if c != colour]
+            found = [(c.value, c != colour) for c in self.colours]
             return self.outer, found, self.outer.weight * scale, sizes[1:], colour
 
     return script(Net()), forward_calls(Colour.RED, Colour.GREEN)

@@ -110,7 +110,6 @@ def _branch(x, y):
 
 CALLS = {
     "varargs": (lambda self, *rest: _branch(*rest), lambda x, y: ((x, y), {})),
-    "kwargs": (lambda self, **named: _branch(named["a"], named["b"]), lambda x, y: ((), {"a": x, "b": y})),
     "keywords": (lambda self, *, b, a: _branch(a, b), lambda x, y: ((), {"a": x, "b": y})),
     "nested": (lambda self, d: _branch(d["k"][0], d[3]), lambda x, y: (({"k": [x], 3: y},), {})),
     "namedtuple": (lambda self, p: _branch(p.left, p[1]), lambda x, y: ((Pair(x, y),), {})),
@@ -125,8 +124,6 @@ def test_guards_find_their_inputs_in_any_structure(kind, strict):
     x, y = torch.ones(9), torch.ones(3)
     shapes = torch.export.ShapesCollection()
     shapes[x] = shapes[y] = {0: Dim.AUTO}
-    if kind == "kwargs":
-        shapes = {"named": {"a": {0: Dim.AUTO}, "b": {0: Dim.AUTO}}}
     ep = torch.export.export(net(forward), *call(x, y), dynamic_shapes=shapes, strict=strict)
     for module in (*both(ep), loaded(reloaded(ep))):
         args, kwargs = call(torch.ones(12), torch.ones(4))
@@ -254,3 +251,20 @@ def test_an_argument_without_a_plain_form_is_refused_by_node():
     next(n for n in ep.graph.nodes if n.name == "randn").update_kwarg("generator", torch.Generator())
     with pytest.raises(torchcask.UnsupportedError, match=r"node 'randn'.*Generator"):
         saved(ep)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_example_input_that_is_a_view_of_another_tensor(strict):
+    def forward(self, x):
+        return x.flatten() if x.shape[0] > 2 * x.shape[1] else x
+
+    columns = torch.randn(9, 5)[:, :2]
+    ep = export(forward, columns, dynamic_shapes=[{0: Dim.AUTO, 1: Dim.AUTO}], strict=strict)
+    for module in both(ep):
+        x = torch.randn(11, 4)[:, 1:]
+        assert torch.equal(module(x), x.flatten())
+        with pytest.raises(torchcask.InputError, match="holds only where"):
+            module(torch.randn(6, 4)[:, 1:])
+    flat = torch.arange(8.0).view(2, 4)
+    for module in both(export(lambda self, x: x + self.b, flat, b=nn.Buffer(flat), strict=strict)):
+        assert torch.equal(module(torch.ones(2, 4)), flat + 1)

@@ -107,7 +107,10 @@ def test_a_torchscript_file_converts(name):
     except RuntimeError:
         assert name not in scripts.CASES
         pytest.skip("torch's own format does not hold it")
-    assert script_behaviour(torchcask.load(io.BytesIO(converted(data))), calls) == script_behaviour(theirs, calls)
+    ours = torchcask.load(io.BytesIO(converted(data)))
+    # torch's own reader turns a named tuple in an attribute into a plain one.
+    want = script_behaviour(module if name == "nested_types" else theirs, calls)
+    assert script_behaviour(ours, calls) == want
 
 
 def test_torchscript_files_convert_without_their_classes(tmp_path):
@@ -128,6 +131,11 @@ def test_a_traced_files_input_shapes_are_kept_and_its_data_is_not():
     data = converted(jit_of(trace(nn.Linear(4, 2), x)))
     assert list(torchcask.load(io.BytesIO(data), restore_shapes=True).graph.inputs())[1].type().sizes() == [3, 4]
     assert bytes(x[0, 0].clone().untyped_storage()) not in data
+    module, _ = more_scripts.CASES["traced_container_inputs"]()
+    loaded = torchcask.load(io.BytesIO(converted(jit_of(module))), restore_shapes=True)
+    was, now = ([v.type().str() for v in m.graph.inputs()][1:] for m in (module, loaded))
+    assert now == was
+    assert now[0].startswith("(Float(2, ")
 
 
 class Stateful(nn.Module):

@@ -29,7 +29,8 @@ def test_script_comes_back_exactly(name, tmp_path):
             (n, m.training) for n, m in module.named_modules(remove_duplicate=False) if hasattr(m, "training")
         ]
         if name.startswith("traced_"):
-            assert traced_shapes(shaped, method) == shapes != traced_shapes(plain, method)
+            assert traced_shapes(shaped, method) == shapes
+            assert traced_shapes(plain, method) != shapes or name == "traced_frozen"  # it has none
         torchcask.save(plain, again := tmp_path / "again")
         for loaded in (plain, shaped, torchcask.load(again)):
             assert script_behaviour(loaded, calls) == want

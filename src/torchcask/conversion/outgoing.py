@@ -158,7 +158,7 @@ def _subtrees(tree: p.Tree) -> Iterator[p.Tree]:
 
 def _zero_inputs(ep: Any, program: p.Program) -> Any:
     """Without example inputs torch drops the guards. With them, it runs text made of these."""
-    from torchcask.export.loaded import user_values
+    from torchcask.export.signature import user_values
     from torchcask.runtime.structure import builder
 
     trees = list(_subtrees(program.convention.inputs))

@@ -12,10 +12,10 @@ from torchcask.archive.contents import Contents
 from torchcask.errors import UnsupportedError, placed
 from torchcask.export.addressing import check_addressing
 from torchcask.export.graphs import GraphEncoder
-from torchcask.export.guards import encode_guards
+from torchcask.export.guards import encode_guards, without_bases
 from torchcask.export.hints import without_example_values
 from torchcask.export.notes import NoteEncoder
-from torchcask.export.signature import encode_convention, encode_input, encode_output
+from torchcask.export.signature import encode_convention, encode_input, encode_output, user_values
 from torchcask.export.symbols import SymbolEncoder
 from torchcask.export.types import encode_type
 from torchcask.operators.linking import opsets
@@ -72,7 +72,7 @@ def _encode_program(
         outputs,
         convention,
         symbols.ranges(ep.range_constraints),
-        encode_guards(ep._guards_code, convention),
+        encode_guards(without_bases(ep._guards_code, user_values(ep)), convention),
         graph,
     )
     details = Details(

@@ -1,8 +1,13 @@
 """Guards: torch keeps them as Python source, and we as trees. The source is parsed, never run."""
 
 import ast
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import torch
+
+from torchcask import compat
 from torchcask.errors import UnsupportedError
 from torchcask.limits import MAX_NESTING, check_limit
 from torchcask.runtime.structure import keys_of
@@ -30,6 +35,39 @@ _FUNCTIONS = {text: name for name, text in _SPELLINGS.items()} | {
     **{f"torch._sym_{name}": name for name in MATH_FUNCTIONS},
 }
 # fmt: on
+
+
+# What tracing calls a size, stride or offset of the tensor that an example input was a view of.
+_OF_BASE = re.compile(r"L\[[^ ]*?\._base\.(?:(?:size|stride)\(\)\[\d+\]|storage_offset\(\))")
+
+
+def without_bases(sources: Sequence[str], inputs: Sequence[Any]) -> list[str]:
+    """Restates guards on the tensors that the example `inputs` were views of: a call has none.
+
+    Each such number becomes the size or stride of an input that equals it. If there is none the
+    graph cannot depend on it, and the guard goes.
+    """
+    if not any("._base." in source for source in sources):
+        return list(sources)
+    spellings: dict[str, str] = {}
+    for at, value in enumerate(inputs):
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            numbers = {f"size()[{dim}]": size for dim, size in enumerate(value.shape)}
+            numbers |= {f"stride()[{dim}]": step for dim, step in enumerate(value.stride())}
+            numbers["storage_offset()"] = value.storage_offset()
+            for what, number in numbers.items():
+                for name in _sources_of(number):
+                    spellings.setdefault(name, f"L['flat_args'][{at}].{what}")
+    kept = [s for s in sources if spellings.keys() >= set(_OF_BASE.findall(s))]
+    return [_OF_BASE.sub(lambda match: spellings[match[0]], source) for source in kept]
+
+
+def _sources_of(number: Any) -> Iterator[str]:
+    if isinstance(number, torch.SymInt):
+        shape_env = number.node.shape_env
+        for symbol, sources in shape_env.var_to_sources.items():
+            if shape_env.replace(symbol) == number.node.expr:
+                yield from map(compat.source_name, sources)
 
 
 def encode_guards(sources: Sequence[str], convention: Convention) -> tuple[Expression, ...]:

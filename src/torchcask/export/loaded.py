@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch._export import verifier
 from torch.export import ExportedProgram, _unlift
-from torch.export.graph_signature import InputKind
 
-from torchcask.export.guards import encode_guards
-from torchcask.export.signature import encode_convention
+from torchcask.export.guards import encode_guards, without_bases
+from torchcask.export.signature import encode_convention, user_values
 from torchcask.export.symbols import SymbolEncoder
 from torchcask.export.types import encode_type
 from torchcask.operators.handlers import HANDLERS
@@ -55,16 +54,6 @@ class LoadedProgram(ExportedProgram):
         return derived  # type: ignore[no-any-return]
 
 
-def user_values(ep: ExportedProgram) -> list[Any]:
-    """The fake tensor, symbol or constant of each of the caller's inputs."""
-    pairs = zip(ep.graph.find_nodes(op="placeholder"), ep.graph_signature.input_specs, strict=True)
-    return [
-        getattr(spec.arg, "value", node.meta.get("val"))
-        for node, spec in pairs
-        if spec.kind == InputKind.USER_INPUT
-    ]
-
-
 def _name_sources(ep: ExportedProgram) -> None:
     """Tells the ShapeEnv where its symbols come from, or it drops the guards that lowering adds."""
     from torch._dynamo import source
@@ -88,11 +77,11 @@ class _Guards(torch.nn.Module):
 
     def __init__(self, ep: Any) -> None:
         super().__init__()
-        symbols = SymbolEncoder()
+        symbols, inputs = SymbolEncoder(), user_values(ep)
         self._convention = encode_convention(ep.module_call_graph[0].signature)
-        self._types = [encode_type(value, symbols) for value in user_values(ep)]
+        self._types = [encode_type(value, symbols) for value in inputs]
         self._ranges = symbols.ranges(ep.range_constraints)
-        self._guards = encode_guards(ep._guards_code, self._convention)
+        self._guards = encode_guards(without_bases(ep._guards_code, inputs), self._convention)
         self._prepare()
 
     def _prepare(self) -> None:

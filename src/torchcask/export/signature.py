@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch.export import ExportedProgram
 from torch.export import graph_signature as gs
 from torch.export.exported_program import ModuleCallSignature
 
@@ -101,3 +102,13 @@ def decode_convention(stored: p.Convention) -> ModuleCallSignature:
         decode_tree(stored.outputs),
         None if names is None else [check_identifier(name, "argument") for name in names],
     )
+
+
+def user_values(ep: ExportedProgram) -> list[Any]:
+    """The fake tensor, symbol or constant of each of the caller's inputs."""
+    pairs = zip(ep.graph.find_nodes(op="placeholder"), ep.graph_signature.input_specs, strict=True)
+    return [
+        getattr(spec.arg, "value", node.meta.get("val"))
+        for node, spec in pairs
+        if spec.kind == gs.InputKind.USER_INPUT
+    ]

@@ -1,6 +1,5 @@
 """The members of a TorchScript enum. Its type knows them, and does not tell Python."""
 
-import ast
 import functools
 import io
 import re
@@ -8,6 +7,8 @@ import zipfile
 from typing import Any
 
 import torch
+
+from torchcask.errors import UnsupportedError
 
 
 class Enums:
@@ -36,6 +37,9 @@ class Enums:
 
 
 def _literal(text: str) -> Any:
-    value = ast.literal_eval(text)
-    # Strings are printed as escaped bytes.
-    return value.encode("latin-1").decode() if isinstance(value, str) else value
+    """A string is printed between quotes as it is, with no escapes."""
+    if not text.startswith('"'):
+        return int(text) if text.lstrip("-").isdigit() else float(text)
+    if len(text) < 2 or not text.endswith('"'):
+        raise UnsupportedError("an enum's value has a line break. Script it again from its source.")
+    return text[1:-1]

@@ -1,0 +1,100 @@
+"""Runs every benchmark, and writes the figures, their tables and the chart.
+
+python -m benchmarks.run [--rounds N] [--folder build/bench]
+"""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.report import chart, tables
+from benchmarks.subjects import MODELS, SYNTHETIC, TRACED
+
+# Each is a way of `probe`, with its flags.
+QUICK = ("load --call", "mapped --call", "safetensors", "limit")
+COLD = ("load --cold", "mapped --cold", "safetensors --cold", "limit --cold")
+SLOW = ("pt2 --call", "pt2_exported", "exported")
+COMMANDS = {
+    "inspect": ["-m", "torchcask", "inspect", "{}.cask"],
+    "import torch": ["-c", "import torch"],
+}
+
+
+def python(*args):
+    done = subprocess.run([sys.executable, *args], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def ways_of(name):
+    ways = [*QUICK, *COLD, *SLOW] if name in MODELS else ["load"]
+    ways += ["script", "jit"] * (name in TRACED)
+    ways += ["limit", "load --cold", "limit --cold"] * (name == "bytes_3g")
+    ways += list(COMMANDS) * (name == "smollm2")
+    if torch.cuda.is_available() and (name in MODELS or name == "bytes_3g"):
+        ways += ["cuda", "safetensors_cuda"]
+    return ways
+
+
+def sample(way, stem):
+    if way in COMMANDS:
+        start = time.perf_counter()
+        python(*(part.format(stem) for part in COMMANDS[way]))
+        return {"seconds": time.perf_counter() - start}
+    way, *flags = way.split()
+    return json.loads(python("-m", "benchmarks.probe", way, stem, *flags))
+
+
+def measure(name, stem, rounds):
+    """The ways take turns, so that a slow spell of the machine falls on them all."""
+    found = json.loads(python("-m", "benchmarks.subjects", name, stem).splitlines()[-1])
+    samples = {way: [] for way in ways_of(name)}
+    for _ in range(rounds):
+        for way, taken in samples.items():
+            taken.append(sample(way, stem))
+    return found | {"samples": samples}
+
+
+def machine():
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    parts = [
+        f"{len(os.sched_getaffinity(0))} cores of {name[1] if name else platform.machine()}",
+        f"{memory:.0f} GiB",
+        *([torch.cuda.get_device_name()] if torch.cuda.is_available() else []),
+        f"Python {platform.python_version()}",
+        *(f"{each} {importlib.metadata.version(each)}" for each in ("torch", "safetensors")),
+    ]
+    return ", ".join(parts)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--folder", type=Path, default=Path("build/bench"))
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    python("-m", "compileall", "-q", "src")  # as an installed package is
+    results = {}
+    for name in (*MODELS, *SYNTHETIC):
+        print(f"measuring {name}", file=sys.stderr)
+        results[name] = measure(name, str(options.folder / name), options.rounds)
+        (options.folder / "results.json").write_text(json.dumps(results))
+    text = f"{machine()}. Best of {options.rounds} fresh processes.\n\n{tables(results)}"
+    (options.folder / "results.md").write_text(text)
+    chart(results, options.folder / "load.svg")
+    print(text)
+
+
+if __name__ == "__main__":
+    main()

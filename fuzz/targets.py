@@ -1,0 +1,120 @@
+"""Each target makes a file of any bytes, mends its checksums, and reads it in every way.
+
+Nothing but a `CaskError` may come out.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import re
+import struct
+import warnings
+from base64 import b64encode
+
+from xxhash import xxh3_64_digest, xxh3_64_hexdigest
+
+import torchcask
+from tests.cases import more_scripts, programs, scripts
+from tests.support.forging import packed, records_of
+from tests.support.small import mlp, saved
+from torchcask.cli.listing import listing
+from torchcask.cli.summary import summarize, summary_lines
+from torchcask.cli.view.drawings import drawings
+from torchcask.records.packed import FRAMINGS, MAGIC
+
+SEPARATOR = b"\xff\xfe\xfd\xfc"
+_EXPORTED = (
+    "conjugate_view_buffer", "sparse_csr_buffer", "tensor_subclass_weight", "derived_dimensions",
+    "special_float_arguments", "unbacked_nonzero", "refuses_the_untraced_branch",
+    "cond_with_parameters", "autocast_region", "auto_functionalized_custom_op", "effect_token",
+    "functionalized_input_and_buffer_mutation", "keyword_and_nested_inputs", "dict_with_enum_keys",
+    "registered_dataclass_output", "preserved_module_call_signature", "custom_node_metadata",
+)  # fmt: skip
+_SCRIPTED = (
+    "traced_mlp", "loop_and_if", "typed_attributes", "named_tuples", "unions_and_scalars",
+    "class_and_enum", "objects_and_with_blocks", "interfaces_and_fork",
+)  # fmt: skip
+
+
+def read(file, load=True):
+    data = file.getvalue()
+    with contextlib.suppress(torchcask.CaskError), torchcask.open(file) as archive:
+        list(summary_lines(summarize(archive), all_weights=True))
+        archive.verify()
+        for name, program in archive.programs.items():
+            list(listing(name, program, archive.details(name)))
+            list(drawings(archive, name))
+    loaders = torchcask.load_exported, functools.partial(torchcask.load, restore_shapes=True)
+    for loader in loaders if load else ():
+        with contextlib.suppress(torchcask.CaskError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            loader(io.BytesIO(data))
+
+
+def record_file(data):
+    """A cask or a bare message: as it is, with its footer mended, and with its index mended too."""
+    read(io.BytesIO(data), load=False)
+    framing = FRAMINGS["protobuf" if data.startswith(b"\x08") else "cask"]
+    start = data.rfind(b'[["storages')
+    if start < 0:
+        return
+    body = data[: max(start - len(framing.before_index(len(data) - start)), 0)]
+    indexes = [data[start : -framing.footer_size]]
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        rows = [
+            [name, size, at, b64encode(xxh3_64_digest(body[at : at + size])).decode()]
+            for name, size, at, _ in json.loads(indexes[0])
+        ]
+        indexes.append(json.dumps(rows).encode())
+    for index in indexes:
+        head = body + framing.before_index(len(index))
+        footer = struct.pack("<QQ8s8s", len(head), len(index), xxh3_64_digest(index), MAGIC)
+        read(io.BytesIO(head + index + framing.wrap_footer(footer)), load=False)
+
+
+def zip_index(data):
+    def mended(match):
+        return match[1] + xxh3_64_hexdigest(match[3]).encode() + match[2] + match[3] + b"}"
+
+    listing = rb'("checksum":")\w{16}(","records":)(.*\]\])\}'
+    read(io.BytesIO(re.sub(listing, mended, data, flags=re.DOTALL)), load=False)
+
+
+@functools.cache
+def _originals(encoding):
+    built = [programs.CASES[name]() for name in _EXPORTED]
+    built += [(scripts.CASES | more_scripts.CASES)[name]() for name in _SCRIPTED]
+    return [records_of(saved(program, encoding=encoding)) for program, _ in built]
+
+
+def _is_metadata(name):
+    return not name.startswith("storages/")
+
+
+def _metadata(encoding, data):
+    """The number of an original, and then the records to take the place of its metadata."""
+    number, *parts = data.split(SEPARATOR)
+    originals = _originals(encoding)
+    records = originals[sum(number) % len(originals)]
+    read(packed(records | dict(zip(filter(_is_metadata, records), parts, strict=False))))
+
+
+def _metadata_seeds(encoding):
+    return [
+        SEPARATOR.join([bytes([at]), *(v for k, v in records.items() if _is_metadata(k))])
+        for at, records in enumerate(_originals(encoding))
+    ]
+
+
+def _file_seeds(*layouts):
+    return [saved(mlp(), layout=layout) for layout in layouts]
+
+
+# Name -> (the target, what makes its seeds).
+TARGETS = {
+    "record_file": (record_file, lambda: _file_seeds("cask", "protobuf")),
+    "zip_index": (zip_index, lambda: _file_seeds("zip", "zip-deflated")),
+    "schema": (functools.partial(_metadata, "json"), lambda: _metadata_seeds("json")),
+    "protobuf": (functools.partial(_metadata, "protobuf"), lambda: _metadata_seeds("protobuf")),
+}
