@@ -8,7 +8,21 @@ from onnx import ModelProto
 from fuzz.targets import SEPARATOR
 
 _NUMBERS = (-1, 0, 1, 2, 7, 255, 2**31, 2**62, 2**63 - 1, -(2**63))
-_VALUES = (*_NUMBERS, 2**70, None, True, "", "x", "a.b", "\0", "é", "meta", [], {}, ["float", "nan"])
+_VALUES = (
+    *_NUMBERS,
+    2**70,
+    None,
+    True,
+    "",
+    "x",
+    "a.b",
+    "\0",
+    "é",
+    "meta",
+    [],
+    {},
+    ["float", "nan"],
+)
 
 
 def mutate(data, random):
@@ -69,7 +83,11 @@ def _protobuf(data, random):
     if isinstance(value, int):
         setattr(message, name, random.choice(_NUMBERS))
     elif isinstance(value, str | bytes):
-        setattr(message, name, random.choice([v for _, n, v in fields if n == name and type(v) is type(value)]))
+        setattr(
+            message,
+            name,
+            random.choice([v for _, n, v in fields if n == name and type(v) is type(value)]),
+        )
     elif isinstance(value, Message | float):
         message.ClearField(name)
     elif random.randrange(2):

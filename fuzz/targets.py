@@ -56,7 +56,7 @@ def record_file(data):
     """A cask or a bare message: as it is, with its footer mended, and with its index mended too."""
     read(io.BytesIO(data), load=False)
     framing = FRAMINGS["protobuf" if data.startswith(b"\x08") else "cask"]
-    start = data.rfind(b'[["storages')
+    start = max(data.rfind(b'[["storages'), data.rfind(b'[["frames'))
     if start < 0:
         return
     body = data[: max(start - len(framing.before_index(len(data) - start)), 0)]

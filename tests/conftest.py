@@ -6,7 +6,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -29,6 +33,8 @@ def program_named():
     def find(*names):
         if found := next(filter(None, map(shutil.which, names)), None):
             return found
-        return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+        return (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"{names[0]} is not installed"
+        )
 
     return find

@@ -55,7 +55,7 @@ def encode(
         from torchcask.script.encoding import encode_script
 
         return encode_script(program, metadata, opset_version)
-    programs = program if isinstance(program, Mapping) and program else {"forward": program}
+    programs: Any = program if isinstance(program, Mapping) and program else {"forward": program}
     for name, each in programs.items():
         if not isinstance(each, torch.export.ExportedProgram):
             raise UnsupportedError(

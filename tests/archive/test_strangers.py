@@ -18,7 +18,10 @@ from torchcask import limits
 from torchcask.operators.policy import TORCH_NAMESPACES, is_listed
 
 X = torch.ones(2, 4)
-LOADERS = [torchcask.load, lambda file, **options: torchcask.load_exported(file, **options).module()]
+LOADERS = [
+    torchcask.load,
+    lambda file, **options: torchcask.load_exported(file, **options).module(),
+]
 each_loader = pytest.mark.parametrize("load", LOADERS)
 
 
@@ -36,11 +39,13 @@ def calling(name, schema, *args):
 @pytest.mark.parametrize(
     "name",
     [
-        "aten::from_file", "aten::save", "aten::_print", "aten::manual_seed", "debugprims::load_tensor", "prim::Print",
-        "prim::PythonOp", "prim::rpc_sync", "mkldnn::data_ptr", "c10d::barrier", "_c10d_functional::all_reduce",
-        "symm_mem::one_shot_all_reduce", "profiler::_record_function_enter", "inductor::resize_storage_bytes_",
-        "aten::_nested_view_from_buffer", "higher_order::print", "higher_order::invoke_leaf_function", "python::eval",
-        "python::getattr", "torch::load", "aten::relu from_file", "autograd_function::os:system",
+        "aten::from_file", "aten::save", "aten::_print", "aten::manual_seed",
+        "debugprims::load_tensor", "prim::Print", "prim::PythonOp", "prim::rpc_sync",
+        "mkldnn::data_ptr", "c10d::barrier", "_c10d_functional::all_reduce",
+        "symm_mem::one_shot_all_reduce", "profiler::_record_function_enter",
+        "inductor::resize_storage_bytes_", "aten::_nested_view_from_buffer", "higher_order::print",
+        "higher_order::invoke_leaf_function", "python::eval", "python::getattr", "torch::load",
+        "aten::relu from_file", "autograd_function::os:system",
     ],
 )  # fmt: skip
 def test_operators_that_reach_outside_are_forbidden(load, name):
@@ -54,7 +59,9 @@ def test_a_forbidden_operator_cannot_ride_in_a_higher_order_one(load):
         program["operators"][0] = ["aten::_print", "aten::_print(str s) -> ()"]
 
     data = saved(CASES["effect_token"]()[0])
-    assert json.loads(records_of(data)["programs/0.json"])["operators"][0][0] == "case_effects::note"
+    assert (
+        json.loads(records_of(data)["programs/0.json"])["operators"][0][0] == "case_effects::note"
+    )
     with pytest.raises(torchcask.ForbiddenError, match="aten::_print"):
         load(forged(data, program=edit))
 
@@ -88,7 +95,10 @@ def test_every_namespace_of_torchs_is_known_and_its_list_has_no_new_string_taker
             assert not {"filename", "path", "file"} & texts
 
 
-@pytest.mark.parametrize("name", ["load_library::__call__", "import_module::os", "loaded_libraries::add", "__class__::__init__"])
+@pytest.mark.parametrize(
+    "name",
+    ["load_library::__call__", "import_module::os", "loaded_libraries::add", "__class__::__init__"],
+)
 def test_a_name_cannot_reach_the_methods_of_torch_ops(name):
     with pytest.raises(torchcask.UnknownOperatorError):
         torchcask.load(calling(name, None, ["str", "os"]))
@@ -99,8 +109,12 @@ def test_a_name_cannot_reach_the_methods_of_torch_ops(name):
     [
         lambda self, x, i: torch.ops.aten._unsafe_index(x, [i]),
         lambda self, x, i: torch.ops.aten._unsafe_index_put(x, [i], x[:1]),
-        lambda self, x, i: torch.ops.aten._sparse_coo_tensor_unsafe(i[None], x[0, :1], [2]).to_dense(),
-        lambda self, x, i: torch.ops.aten.sparse_coo_tensor.indices_size(i[None], x[0, :1], [2], layout=torch.sparse_coo).to_dense(),
+        lambda self, x, i: torch.ops.aten._sparse_coo_tensor_unsafe(
+            i[None], x[0, :1], [2]
+        ).to_dense(),
+        lambda self, x, i: torch.ops.aten.sparse_coo_tensor.indices_size(
+            i[None], x[0, :1], [2], layout=torch.sparse_coo
+        ).to_dense(),
     ],
 )
 def test_operators_that_skip_a_bounds_check_get_one(forward):
@@ -114,7 +128,9 @@ def test_operators_that_skip_a_bounds_check_get_one(forward):
 @each_loader
 def test_reshape_alias_cannot_see_past_its_storage(load):
     schema = str(torch.ops.aten._reshape_alias.default._schema)
-    module = load(calling("aten::_reshape_alias", schema, "linear", ["list", [1000, 4]], ["list", [4, 1]]))
+    module = load(
+        calling("aten::_reshape_alias", schema, "linear", ["list", [1000, 4]], ["list", [4, 1]])
+    )
     with pytest.raises(RuntimeError, match="out of bounds"):
         module(X)
 
@@ -122,7 +138,18 @@ def test_reshape_alias_cannot_see_past_its_storage(load):
 @each_loader
 @pytest.mark.parametrize(
     ("keys", "value"),
-    [((2,), [5, 4]), ((4,), [4, 2]), ((4,), [-4, 1]), ((5,), 1), ((5,), -1), ((3,), 9), ((3,), -1), ((1,), "float64"), ((2,), [2**62, 2**62]), ((4,), [1])],
+    [
+        ((2,), [5, 4]),
+        ((4,), [4, 2]),
+        ((4,), [-4, 1]),
+        ((5,), 1),
+        ((5,), -1),
+        ((3,), 9),
+        ((3,), -1),
+        ((1,), "float64"),
+        ((2,), [2**62, 2**62]),
+        ((4,), [1]),
+    ],
 )
 def test_every_view_is_checked_against_its_storage(load, keys, value):
     with pytest.raises(torchcask.InvalidError):
@@ -140,7 +167,19 @@ def test_every_sparse_index_is_checked(load, name, index):
 
 
 @each_loader
-@pytest.mark.parametrize("name", ["forward", "_parameters.x", "0.training", "__class__.x", "0._forward_hooks", "to", "0", "a..b"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "forward",
+        "_parameters.x",
+        "0.training",
+        "__class__.x",
+        "0._forward_hooks",
+        "to",
+        "0",
+        "a..b",
+    ],
+)
 def test_no_weight_replaces_an_attribute_of_a_module(load, name):
     with pytest.raises(torchcask.CaskError):
         load(renamed(mlp(), "0.weight", name))
@@ -148,7 +187,15 @@ def test_no_weight_replaces_an_attribute_of_a_module(load, name):
 
 def test_no_text_from_the_file_is_run_imported_or_unpickled(tmp_path):
     """Each string in turn becomes an attack, and a hook watches for it in all that Python does."""
-    names = ["cond_with_parameters", "keyword_and_nested_inputs", "refuses_the_untraced_branch", "dict_with_enum_keys", "registered_dataclass_output", "unregistered_namedtuple_output", "string_device_and_empty_list_arguments"]
+    names = [
+        "cond_with_parameters",
+        "keyword_and_nested_inputs",
+        "refuses_the_untraced_branch",
+        "dict_with_enum_keys",
+        "registered_dataclass_output",
+        "unregistered_namedtuple_output",
+        "string_device_and_empty_list_arguments",
+    ]
     count = 0
     for name in names:
         ep, calls = CASES[name]()
@@ -160,13 +207,19 @@ def test_no_text_from_the_file_is_run_imported_or_unpickled(tmp_path):
                 _strings(json.loads(content), found)
         for old in sorted(found):
             for new in ("this", 'a", MARK(), "', "a', MARK(), '", "a=MARK()", "a\nMARK()#"):
-                (tmp_path / f"{name}.{(count := count + 1)}").write_bytes(renamed(data, old, new).getvalue())
+                (tmp_path / f"{name}.{(count := count + 1)}").write_bytes(
+                    renamed(data, old, new).getvalue()
+                )
     code = """
         import builtins, pathlib, torch, torch._dynamo, torchcask
-        files = {file: torch.load(file.with_suffix("")) for file in pathlib.Path(sys.argv[1]).glob("*.*")}
+        folder = pathlib.Path(sys.argv[1])
+        files = {file: torch.load(file.with_suffix("")) for file in folder.glob("*.*")}
         seen, loaded = [], 0
         builtins.MARK = lambda: seen.append(file)
-        sys.addaudithook(lambda event, args: seen.append((event, file)) if event == "pickle.find_class" or (event == "import" and args[0] == "this") else None)
+        def watch(event, args):
+            if event == "pickle.find_class" or (event == "import" and args[0] == "this"):
+                seen.append((event, file))
+        sys.addaudithook(watch)
         for file, (args, kwargs) in files.items():
             for load in torchcask.load, torchcask.load_exported:
                 try:
@@ -175,7 +228,8 @@ def test_no_text_from_the_file_is_run_imported_or_unpickled(tmp_path):
                     continue
                 loaded += 1
                 try:
-                    (module.module() if load is torchcask.load_exported else module)(*args, **kwargs)
+                    module = module.module() if load is torchcask.load_exported else module
+                    module(*args, **kwargs)
                 except Exception:
                     pass
         print(seen, loaded > len(files) / 4)
@@ -193,18 +247,25 @@ def _strings(value, found):
 
 def test_a_context_can_hold_only_passive_dataclasses():
     data = saved(CASES["tensor_subclass_weight"]()[0])
-    for context in (["global", "os", "system"], ["dataclass", ["global", "subprocess", "Popen"], [], []]):
+    for context in (
+        ["global", "os", "system"],
+        ["dataclass", ["global", "subprocess", "Popen"], [], []],
+    ):
         with pytest.raises(torchcask.CaskError, match="class"):
             torchcask.load(forged(data, manifest=setting("tensors", 2, 0, 7, to=context)))
 
 
-@pytest.mark.parametrize("place", ["../outside", "/etc/passwd", "records/../../outside", "records\\..\\x", "outside"])
+@pytest.mark.parametrize(
+    "place", ["../outside", "/etc/passwd", "records/../../outside", "records\\..\\x", "outside"]
+)
 def test_no_record_leaves_its_folder(path, place):
     torchcask.save(mlp(), path, layout="directory")
     records = json.loads((path / "torchcask.json").read_bytes())["records"]
     records[0][2] = place
     index = json.dumps(records)
-    (path / "torchcask.json").write_text(f'{{"torchcask":1,"checksum":"{xxh3_64_hexdigest(index.encode())}","records":{index}}}')
+    (path / "torchcask.json").write_text(
+        f'{{"torchcask":1,"checksum":"{xxh3_64_hexdigest(index.encode())}","records":{index}}}'
+    )
     with pytest.raises(torchcask.InvalidError, match="path"):
         torchcask.open(path)
 
@@ -233,10 +294,16 @@ def with_record(name, data):
 PAST_A_LIMIT = {
     "argument": lambda: calling("python::neg", None, nested(100, lambda v: ["list", [v]], 1)),
     "json": lambda: with_record("programs/0.json", b'{"guards":[' + b'["call","neg",[' * 10**6),
-    "items": lambda: with_record("programs/0.json", b'{"guards":[' + b"1," * limits.MAX_METADATA_ITEMS + b"1]}"),
+    "items": lambda: with_record(
+        "programs/0.json", b'{"guards":[' + b"1," * limits.MAX_METADATA_ITEMS + b"1]}"
+    ),
     "bytes": lambda: with_record("manifest.json", bytes(limits.MAX_METADATA_BYTES + 1)),
-    "expression": lambda: forged(mlp(), program=setting("guards", to=[["call", "add", [1] * 5000]])),
-    "power": lambda: forged(mlp(), program=setting("guards", to=[nested(5, lambda v: ["call", "pow", [v, 99]], 9)])),
+    "expression": lambda: forged(
+        mlp(), program=setting("guards", to=[["call", "add", [1] * 5000]])
+    ),
+    "power": lambda: forged(
+        mlp(), program=setting("guards", to=[nested(5, lambda v: ["call", "pow", [v, 99]], 9)])
+    ),
     "name": lambda: renamed(mlp(), "0.weight", "a." * 300 + "b"),
     "rank": lambda: forged(mlp(), manifest=setting("tensors", 0, 0, 2, to=[1] * 100)),
     "inflation": lambda: bomb(zipfile.ZIP_BZIP2, 300 << 20),
@@ -254,9 +321,12 @@ def test_past_a_limit_a_file_is_refused_in_little_memory(tmp_path):
                 torchcask.open(f"{sys.argv[1]}/{name}").verify()
             except torchcask.CaskError as error:
                 print(type(error).__name__)
-        print(next(int(line.split()[1]) < 200_000 for line in open("/proc/self/status") if "VmHWM" in line))
+        peak = next(line for line in open("/proc/self/status") if "VmHWM" in line)
+        print(int(peak.split()[1]) < 200_000)
     """
-    assert python(code, tmp_path, *PAST_A_LIMIT, "lying").split() == ["LimitError"] * len(PAST_A_LIMIT) + ["DamagedError", "True"]
+    assert python(code, tmp_path, *PAST_A_LIMIT, "lying").split() == ["LimitError"] * len(
+        PAST_A_LIMIT
+    ) + ["DamagedError", "True"]
 
 
 def test_save_applies_the_limits_too():

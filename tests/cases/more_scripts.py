@@ -30,7 +30,11 @@ def traced_container_inputs():
             return total.expand(pair[1].shape).to(torch.float32), torch.cat(ragged) * total.size(0)
 
     def inputs(n, dtype=torch.float32):
-        return (torch.randn(n).to(dtype), torch.randn(n)), {"gain": torch.randn(1)}, [torch.randn(n), torch.randn(n + 3)]
+        return (
+            (torch.randn(n).to(dtype), torch.randn(n)),
+            {"gain": torch.randn(1)},
+            [torch.randn(n), torch.randn(n + 3)],
+        )
 
     calls = [inputs(2), inputs(5), inputs(1, torch.float64), inputs(2), inputs(7)]
     return trace(Net(), calls[0]), [("forward", args) for args in calls]
@@ -178,7 +182,9 @@ def stock_layers():
         def __init__(self):
             super().__init__()
             self.table = nn.Embedding(9, 8)
-            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2)
+            self.encoder = nn.TransformerEncoder(
+                nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2
+            )
             self.gru, self.norm = nn.GRU(8, 4, batch_first=True), nn.BatchNorm1d(3)
 
         def forward(self, ids):

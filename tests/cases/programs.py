@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import itertools
 import math
 from collections.abc import Callable
 
@@ -221,7 +222,19 @@ def packed_fp4_buffer():
 @case
 def everyday_dtypes():
     """One buffer in each long-standing dtype."""
-    names = "bool uint8 int8 int16 int32 int64 half bfloat16 double cfloat cdouble".split()
+    names = [
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "half",
+        "bfloat16",
+        "double",
+        "cfloat",
+        "cdouble",
+    ]
     buffers = {f"b_{n}": nn.Buffer((torch.rand(3) * 90).to(getattr(torch, n))) for n in names}
     m = net(lambda self, x: [x * getattr(self, name) for name in buffers], **buffers)
     return traced(m, torch.randn(3))
@@ -300,7 +313,7 @@ def nested_number_lists():
         lib.define("mix(Tensor x, int[][] picks, float[][] gains) -> Tensor")
 
         def mix(x, picks, gains):
-            pairs = zip(sum(picks, []), sum(gains, []))
+            pairs = zip(itertools.chain(*picks), itertools.chain(*gains), strict=True)
             return sum(x[i] * gain for i, gain in pairs)
 
         lib.impl("mix", mix, "CompositeExplicitAutograd")

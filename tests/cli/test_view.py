@@ -23,7 +23,8 @@ def page(program_named):
 
 
 def show(page, path):
-    assert command("view", path, "--output", html := path.with_suffix(".html")).returncode == 0
+    html = path.with_suffix(".html")
+    assert command("view", path, "--output", html).returncode == 0
     page.requests.clear()
     page.goto(html.as_uri())
     assert (page.errors, page.requests) == ([], [html.as_uri()])
@@ -34,10 +35,16 @@ def box(page, text):
 
 
 def test_modules_open_on_click_and_search_finds_a_node(page, path):
-    blocks = [nn.Sequential(nn.Linear(4, width), nn.GELU(), nn.Linear(width, 4)) for width in (8, 16, 24)]
+    blocks = [
+        nn.Sequential(nn.Linear(4, width), nn.GELU(), nn.Linear(width, 4)) for width in (8, 16, 24)
+    ]
     torchcask.save(torch.export.export(nn.Sequential(*blocks), (X,)), path)
     show(page, path)
-    assert (page.locator(".group").count(), page.locator(".edge").count(), page.locator(".node").count()) == (3, 4, 0)
+    assert (
+        page.locator(".group").count(),
+        page.locator(".edge").count(),
+        page.locator(".node").count(),
+    ) == (3, 4, 0)
     box(page, "▸ 1").click()
     assert page.locator(".node").count() == 3
     box(page, "gelu").click()
@@ -50,7 +57,10 @@ def test_modules_open_on_click_and_search_finds_a_node(page, path):
     assert page.locator(".chosen").count() == 1
     page.click("#fold")
     assert page.locator(".node").count() == 0
-    areas = {tile.get_attribute("title").split()[0]: tile.bounding_box() for tile in page.locator("#bytes div").all()}
+    areas = {
+        tile.get_attribute("title").split()[0]: tile.bounding_box()
+        for tile in page.locator("#bytes div").all()
+    }
     small, large = (areas[name]["width"] * areas[name]["height"] for name in ("0.0", "2.0"))
     assert large / small == pytest.approx(3, rel=0.05)
     assert page.errors == []
@@ -78,7 +88,9 @@ def test_a_script_is_drawn_with_its_shapes(page, path):
 
 def test_text_from_the_file_stays_text(page, path):
     attack = "</script><img src=x onerror=document['title']='ran'>{{script}}<!--"
-    path.write_bytes(renamed(renamed(mlp(), "0.weight", attack).getvalue(), "relu", attack).getvalue())
+    path.write_bytes(
+        renamed(renamed(mlp(), "0.weight", attack).getvalue(), "relu", attack).getvalue()
+    )
     show(page, path)
     page.fill("#search", "onerror")
     page.press("#search", "Enter")
@@ -86,7 +98,9 @@ def test_text_from_the_file_stays_text(page, path):
     assert (page.title(), page.locator("img").count(), page.errors) == ("model.cask", 0, [])
 
 
-def test_without_an_output_the_browser_is_opened_and_no_model_is_overwritten(path, tmp_path, monkeypatch):
+def test_without_an_output_the_browser_is_opened_and_no_model_is_overwritten(
+    path, tmp_path, monkeypatch
+):
     torchcask.save(mlp(), path)
     (browser := tmp_path / "browser").write_text(f'#!/bin/sh\necho "$1" > {tmp_path}/opened\n')
     browser.chmod(stat.S_IRWXU)

@@ -49,7 +49,13 @@ def test_export_examples(strict):
 
     cases = [c for c in all_examples().values() if c.support_level == SupportLevel.SUPPORTED]
     held = [
-        round_trips(c.model, c.example_args, c.example_kwargs, dynamic_shapes=c.dynamic_shapes, strict=strict)
+        round_trips(
+            c.model,
+            c.example_args,
+            c.example_kwargs,
+            dynamic_shapes=c.dynamic_shapes,
+            strict=strict,
+        )
         for c in cases
     ]
     print(f"{sum(held)} of {len(held)} examples export and run")
@@ -69,7 +75,9 @@ class Sample(torch.nn.Module):
     def forward(self, *tensors):
         function, leaves, spec = self.call
         rest = iter(tensors)
-        args, kwargs = pytree.tree_unflatten([next(rest) if torch.is_tensor(v) else v for v in leaves], spec)
+        args, kwargs = pytree.tree_unflatten(
+            [next(rest) if torch.is_tensor(v) else v for v in leaves], spec
+        )
         return function(*args, **kwargs)
 
 
@@ -87,7 +95,9 @@ def test_operator_samples(shard):
             tensors = module.tensors()
             module.call[1] = [torch.empty(0) if torch.is_tensor(v) else v for v in module.call[1]]
             try:
-                held += [op.full_name] * round_trips(module, tensors, {}, not op.name.startswith(UNINITIALIZED))
+                held += [op.full_name] * round_trips(
+                    module, tensors, {}, not op.name.startswith(UNINITIALIZED)
+                )
             except Exception as error:
                 faults.append(f"{op.full_name} {at}: {type(error).__name__}: {str(error)[:300]}")
     print(f"{len(held)} samples of {len(set(held))} operators hold, of {len(ops)}")

@@ -21,7 +21,9 @@ X = torch.linspace(-1, 1, 20).view(5, 4)
 
 
 def test_nodes_keep_their_names_types_and_metadata():
-    ep = torch.export.export(nn.Sequential(nn.Linear(4, 3), nn.GELU()), (X,), dynamic_shapes=[{0: Dim("n")}], strict=True)
+    ep = torch.export.export(
+        nn.Sequential(nn.Linear(4, 3), nn.GELU()), (X,), dynamic_shapes=[{0: Dim("n")}], strict=True
+    )
     ep.graph_module.meta["custom"] = {"origin": ["a", 1.0, None]}
     back = reloaded(ep)
     back.validate()
@@ -32,7 +34,9 @@ def test_nodes_keep_their_names_types_and_metadata():
             assert was.meta.get(key) == now.meta.get(key)
         if torch.is_tensor(value := was.meta.get("val")):
             twin = now.meta["val"]
-            assert str((value.shape, value.stride(), value.dtype)) == str((twin.shape, twin.stride(), twin.dtype))
+            assert str((value.shape, value.stride(), value.dtype)) == str(
+                (twin.shape, twin.stride(), twin.dtype)
+            )
     linear = next(node for node in reloaded(mlp()).graph.nodes if node.name == "linear")
     assert 'File "torch/nn/modules/linear.py", line' in linear.meta["stack_trace"]
 
@@ -48,7 +52,15 @@ def test_metadata_without_a_plain_form_is_left_out_by_name():
     assert (meta["custom"], meta["plain"], "mine" in meta) == ({"kept": 1}, (1, "a"), False)
 
 
-@pytest.mark.parametrize("name", ["strict_export_with_weight_norm", "core_aten_transformer_layer", "autocast_region", "effect_token"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "strict_export_with_weight_norm",
+        "core_aten_transformer_layer",
+        "autocast_region",
+        "effect_token",
+    ],
+)
 def test_ordinary_programs_save_without_a_warning(name):
     ep, _ = CASES[name]()
     with warnings.catch_warnings():
@@ -67,9 +79,10 @@ def test_unflatten_gives_the_submodules_back():
     "name",
     [
         "automatic_dimensions", "derived_dimensions", "dynamic_integer_input", "unbacked_nonzero",
-        "unbacked_integer_with_bounds", "unbacked_float", "cond_with_parameters", "tied_embedding_and_head",
-        "symbolic_round_and_ceil", "cache_buffer_mutation", "tensor_subclass_weight", "no_grad_region",
-        "while_loop_with_carried_state", "registered_dataclass_output", "unregistered_namedtuple_output",
+        "unbacked_integer_with_bounds", "unbacked_float", "cond_with_parameters",
+        "tied_embedding_and_head", "symbolic_round_and_ceil", "cache_buffer_mutation",
+        "tensor_subclass_weight", "no_grad_region", "while_loop_with_carried_state",
+        "registered_dataclass_output", "unregistered_namedtuple_output",
     ],
 )  # fmt: skip
 def test_run_decompositions(name):
@@ -85,7 +98,12 @@ def test_guards_outlive_lowering_copying_and_saving_again():
     ep, (good, bad, _) = CASES["refuses_the_untraced_branch"]()
     back = reloaded(ep)
     assert back.example_inputs is None
-    for derived in (back, copy.deepcopy(back), back.run_decompositions(), reloaded(back.run_decompositions())):
+    for derived in (
+        back,
+        copy.deepcopy(back),
+        back.run_decompositions(),
+        reloaded(back.run_decompositions()),
+    ):
         for module in (derived.module(), copy.deepcopy(derived.module())):
             module(*good[0])
             with pytest.raises(torchcask.InputError, match=r"x.size\(\)\[0\] > \(2 \* y.size"):
@@ -167,7 +185,9 @@ def test_associative_scan():
 
 def test_a_tensor_literal_inside_a_branch():
     def forward(self, x):
-        return torch.cond(x.sum() > 0, lambda v: v * torch.tensor([1.0, 2, 3, 4]), lambda v: -v, (x,))
+        return torch.cond(
+            x.sum() > 0, lambda v: v * torch.tensor([1.0, 2, 3, 4]), lambda v: -v, (x,)
+        )
 
     ep = export(forward, X)
     for module in both(ep):
@@ -179,7 +199,10 @@ def test_a_training_graph_returns_its_gradients_after_its_loss():
 
     layer = nn.Linear(4, 2)
     joint = _export_forward_backward(export(lambda self, x: self.layer(x).sum(), X, layer=layer))
-    assert reloaded(joint).graph_signature.backward_signature == joint.graph_signature.backward_signature
+    assert (
+        reloaded(joint).graph_signature.backward_signature
+        == joint.graph_signature.backward_signature
+    )
     _, weight, _ = loaded(joint)(X)
     torch.testing.assert_close(weight, X.sum(0).expand(2, 4))
 
@@ -210,24 +233,33 @@ def test_several_programs_share_weights_and_state():
     shared = {"total": nn.Buffer(torch.zeros(2)), "encoder": nn.Linear(4, 2)}
     programs = {
         "step": export(step, X, **shared),
-        "encoder": export(lambda self, x: self.encoder(x) + self.total + torch.tensor(1.0), X, **shared),
-        "other": export(lambda self, x: self.encoder(x) * torch.tensor(3.0), X, encoder=nn.Linear(4, 1)),
+        "encoder": export(
+            lambda self, x: self.encoder(x) + self.total + torch.tensor(1.0), X, **shared
+        ),
+        "other": export(
+            lambda self, x: self.encoder(x) * torch.tensor(3.0), X, encoder=nn.Linear(4, 1)
+        ),
     }
     data = saved(programs)
     module = torchcask.load(io.BytesIO(data))
     for name in ("step", "encoder", "other", "step", "encoder"):
         assert torch.equal(getattr(module, name)(X), programs[name].module()(X))
     assert sorted(module.state_dict()) == [
-        "encoder.bias", "encoder.weight", "other_weights.encoder.bias", "other_weights.encoder.weight", "total",
+        "encoder.bias", "encoder.weight", "other_weights.encoder.bias",
+        "other_weights.encoder.weight", "total",
     ]  # fmt: skip
     assert module.encoder.weight is module.get_parameter("encoder.weight")
-    assert torch.equal(torchcask.load_exported(io.BytesIO(data), "other").module()(X), module.other(X))
+    assert torch.equal(
+        torchcask.load_exported(io.BytesIO(data), "other").module()(X), module.other(X)
+    )
     for attempt in (lambda: module(X), lambda: torchcask.load_exported(io.BytesIO(data))):
         with pytest.raises(torchcask.UsageError, match="step"):
             attempt()
 
 
-@pytest.mark.parametrize("program", [nn.Linear(2, 2), {}, {"a": nn.Linear(2, 2)}, None, "model.pt2"])
+@pytest.mark.parametrize(
+    "program", [nn.Linear(2, 2), {}, {"a": nn.Linear(2, 2)}, None, "model.pt2"]
+)
 def test_what_is_not_a_program_is_refused_with_the_way_out(program):
     with pytest.raises(torchcask.UnsupportedError, match=r"torch\.export\.export"):
         saved(program)
@@ -248,7 +280,9 @@ def test_a_native_script_object_is_refused_by_name():
 
 def test_an_argument_without_a_plain_form_is_refused_by_node():
     ep = export(lambda self, x: x + torch.randn(4), X)
-    next(n for n in ep.graph.nodes if n.name == "randn").update_kwarg("generator", torch.Generator())
+    next(n for n in ep.graph.nodes if n.name == "randn").update_kwarg(
+        "generator", torch.Generator()
+    )
     with pytest.raises(torchcask.UnsupportedError, match=r"node 'randn'.*Generator"):
         saved(ep)
 

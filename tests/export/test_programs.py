@@ -38,7 +38,9 @@ def test_program_comes_back_exactly(name):
         assert observe(loaded.module()) == want
         assert observe(torchcask.load(io.BytesIO(stored))) == want
     one, other = (torchcask.open(io.BytesIO(stored)).contents() for stored in (data, message))
-    assert encode((one.manifest, one.programs, one.details), "") == encode((other.manifest, other.programs, other.details), "")
+    assert encode((one.manifest, one.programs, one.details), "") == encode(
+        (other.manifest, other.programs, other.details), ""
+    )
     program, state = torchcask.serialize(ep)
     assert "aten" in json.loads(program)["opset_version"]
     assert observe(torchcask.deserialize(program, state).module()) == want
@@ -72,7 +74,8 @@ def test_programs_load_in_a_process_without_their_source(tmp_path):
                     if not torch.is_tensor(want):
                         assert got == want, file
                     else:
-                        got, want = (t.detach().resolve_conj().contiguous().view(-1) for t in (got, want))
+                        got, want = (t.detach().resolve_conj().contiguous() for t in (got, want))
+                        got, want = got.view(-1), want.view(-1)
                         assert torch.equal(got.view(torch.uint8), want.view(torch.uint8)), file
         print(len(files))
     """

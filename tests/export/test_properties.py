@@ -26,7 +26,11 @@ steps = st.tuples(st.sampled_from(STEPS), st.integers(1, 5), st.integers(1, 5), 
 
 
 @settings(max_examples=60)
-@given(st.lists(steps, min_size=1, max_size=8), st.integers(1, 9), st.lists(st.integers(0, 99), min_size=1, max_size=3))
+@given(
+    st.lists(steps, min_size=1, max_size=8),
+    st.integers(1, 9),
+    st.lists(st.integers(0, 99), min_size=1, max_size=3),
+)
 def test_random_graphs_with_repeated_layers(layer, repeats, results):
     def forward(self, x):
         values = [x] * 5
@@ -53,14 +57,31 @@ def bits(value):
     return type(value), list(map(bits, value)) if isinstance(value, list | tuple) else value
 
 
-torch_values = [torch.bfloat16, torch.sparse_csr, torch.channels_last, torch.device("cuda:1"), ..., torch.Size([2])]
-leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.complex_numbers() | st.text() | st.sampled_from(torch_values)
+torch_values = [
+    torch.bfloat16,
+    torch.sparse_csr,
+    torch.channels_last,
+    torch.device("cuda:1"),
+    ...,
+    torch.Size([2]),
+]
+leaves = (
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.complex_numbers()
+    | st.text()
+    | st.sampled_from(torch_values)
+)
 arguments = st.recursive(
     leaves,
-    lambda inner: st.lists(inner, max_size=4)
-    | st.lists(inner, max_size=4).map(tuple)
-    | st.dictionaries(st.text() | st.integers(), inner, max_size=3)
-    | st.builds(slice, inner, inner, inner),
+    lambda inner: (
+        st.lists(inner, max_size=4)
+        | st.lists(inner, max_size=4).map(tuple)
+        | st.dictionaries(st.text() | st.integers(), inner, max_size=3)
+        | st.builds(slice, inner, inner, inner)
+    ),
     max_leaves=12,
 )
 
@@ -75,7 +96,9 @@ def test_random_arguments(value, encoding):
 
 
 dims = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 7)), max_size=3)
-views = st.tuples(st.sampled_from([torch.uint8, torch.int16, torch.int32, torch.int64]), dims, st.integers(0, 30))
+views = st.tuples(
+    st.sampled_from([torch.uint8, torch.int16, torch.int32, torch.int64]), dims, st.integers(0, 30)
+)
 
 
 @settings(max_examples=150)
@@ -83,7 +106,9 @@ views = st.tuples(st.sampled_from([torch.uint8, torch.int16, torch.int32, torch.
 def test_random_views_keep_their_strides_and_overlaps_and_show_nothing_else(described):
     def over(block):
         return {
-            f"v{at}": block.view(dtype).as_strided([n for n, _ in dims], [step for _, step in dims], offset)
+            f"v{at}": block.view(dtype).as_strided(
+                [n for n, _ in dims], [step for _, step in dims], offset
+            )
             for at, (dtype, dims, offset) in enumerate(described)
         }
 
@@ -93,10 +118,19 @@ def test_random_views_keep_their_strides_and_overlaps_and_show_nothing_else(desc
     back = reloaded(ep)
     assert frozen(back.constants) == frozen(ep.constants)
     assert properties(back) == properties(ep)
-    seen = {int(at) * t.element_size() + byte for t in over(block).values() for at in _places(t) for byte in range(t.element_size())}
+    seen = {
+        int(at) * t.element_size() + byte
+        for t in over(block).values()
+        for at in _places(t)
+        for byte in range(t.element_size())
+    }
     storages = {t.untyped_storage()._cdata: t.untyped_storage() for t in back.constants.values()}
     assert sum(byte != 0 for storage in storages.values() for byte in storage.tolist()) == len(seen)
 
 
 def _places(tensor):
-    return torch.arange(1024).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).flatten()
+    return (
+        torch.arange(1024)
+        .as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        .flatten()
+    )

@@ -34,7 +34,10 @@ def jit_of(module):
 
 
 def edited(data, suffix, change):
-    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(file := io.BytesIO(), "w") as new:
+    with (
+        zipfile.ZipFile(io.BytesIO(data)) as old,
+        zipfile.ZipFile(file := io.BytesIO(), "w") as new,
+    ):
         for name in old.namelist():
             new.writestr(name, change(old.read(name)) if name.endswith(suffix) else old.read(name))
     return file.getvalue()
@@ -63,11 +66,15 @@ def test_a_pt2_that_torch_reads_back_converts(name):
     assert observe(torchcask.load(io.BytesIO(ours))) == want
     assert observe(torchcask.load_exported(io.BytesIO(ours)).module()) == want
     if "unbacked" in name or "dimensions" in name:
-        assert observe(torchcask.load_exported(io.BytesIO(ours)).run_decompositions().module()) == want
+        assert (
+            observe(torchcask.load_exported(io.BytesIO(ours)).run_decompositions().module()) == want
+        )
 
 
 def test_converting_a_pt2_runs_nothing_and_keeps_no_example_or_path(tmp_path):
-    ep = torch.export.export(nn.Linear(4, 2), (torch.full((3, 4), 1234.5),), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    ep = torch.export.export(
+        nn.Linear(4, 2), (torch.full((3, 4), 1234.5),), dynamic_shapes=[{0: torch.export.Dim.AUTO}]
+    )
     (tmp_path / "a.pt2").write_bytes(data := pt2_of(ep))
     code = """
         import torch, torchcask
@@ -78,7 +85,13 @@ def test_converting_a_pt2_runs_nothing_and_keeps_no_example_or_path(tmp_path):
     for secret in (b"site-packages", b"F.linear(", bytes(torch.tensor(1234.5).untyped_storage())):
         assert secret not in (tmp_path / "a.cask").read_bytes()
     attack = f"open({str(tmp_path / 'ran')!r}, 'w')"
-    for change in (lambda j: j.update(guards_code=[attack]), lambda j: j["graph_module"]["graph"]["tensor_values"]["input"]["sizes"][0]["as_expr"].update(expr_str=attack)):
+    for change in (
+        lambda j: j.update(guards_code=[attack]),
+        lambda j: j["graph_module"]["graph"]["tensor_values"]["input"]["sizes"][0][
+            "as_expr"
+        ].update(expr_str=attack),
+    ):
+
         def rewrite(text, change=change):
             change(stored := json.loads(text))
             return json.dumps(stored)
@@ -95,7 +108,11 @@ def test_a_damaged_pt2_is_not_given_fresh_checksums():
     with pytest.raises(torchcask.DamagedError, match=r"weight '0\.weight'"):
         converted(data)
     with pytest.raises(torchcask.InvalidError):
-        converted(edited(pt2_of(ep), "models/model.json", lambda text: text.replace(b'"nodes"', b'"edges"')))
+        converted(
+            edited(
+                pt2_of(ep), "models/model.json", lambda text: text.replace(b'"nodes"', b'"edges"')
+            )
+        )
 
 
 @pytest.mark.parametrize("name", scripts.CASES | more_scripts.CASES)
@@ -129,7 +146,9 @@ def test_torchscript_files_convert_without_their_classes(tmp_path):
 def test_a_traced_files_input_shapes_are_kept_and_its_data_is_not():
     x = torch.full((3, 4), 1234.5)
     data = converted(jit_of(trace(nn.Linear(4, 2), x)))
-    assert list(torchcask.load(io.BytesIO(data), restore_shapes=True).graph.inputs())[1].type().sizes() == [3, 4]
+    assert list(torchcask.load(io.BytesIO(data), restore_shapes=True).graph.inputs())[
+        1
+    ].type().sizes() == [3, 4]
     assert bytes(x[0, 0].clone().untyped_storage()) not in data
     module, _ = more_scripts.CASES["traced_container_inputs"]()
     loaded = torchcask.load(io.BytesIO(converted(jit_of(module))), restore_shapes=True)
@@ -160,7 +179,13 @@ def test_torchscript_that_would_run_on_loading_needs_trust():
     with pytest.raises(torchcask.ForbiddenError, match=r"__setstate__.*--trust"):
         converted(data)
     assert torch.equal(torchcask.load(io.BytesIO(converted(data, trust=True)))(X), X * 3 + 7)
-    data = edited(data, ".py", lambda code: code.replace(b"__setstate__", b"other").replace(b"=7", b"=torch.len(torch.from_file('x'))"))
+    data = edited(
+        data,
+        ".py",
+        lambda code: code.replace(b"__setstate__", b"other").replace(
+            b"=7", b"=torch.len(torch.from_file('x'))"
+        ),
+    )
     with pytest.raises(torchcask.ForbiddenError, match="default value"):
         converted(data)
 
@@ -170,7 +195,9 @@ def test_converting_between_layouts_gives_what_save_would(tmp_path, build):
     program = build()
     torchcask.save(program, last := tmp_path / "first", metadata={"a": 1})
     for layout, encoding in FORMATS:
-        torchcask.convert(last, last := tmp_path / f"{layout}-{encoding}", layout=layout, encoding=encoding)
+        torchcask.convert(
+            last, last := tmp_path / f"{layout}-{encoding}", layout=layout, encoding=encoding
+        )
     assert converted(last.read_bytes()) == saved(program, metadata={"a": 1})
     with pytest.raises(torchcask.UsageError, match="force"):
         torchcask.convert(last, tmp_path / "first")
@@ -187,22 +214,48 @@ def test_safetensors_gets_the_state_dict_and_the_losses_are_said(tmp_path):
     ep, _ = programs.CASES["tied_embedding_and_head"]()
     ep.state_dict["edges"], ep.constants["mask"] = torch.eye(2).to_sparse(), torch.ones(2)
     said = losses(saved(ep), tmp_path / "a.safetensors")
-    assert all(words in said for words in ("the program", "tie between 'embed.weight', 'head.weight'", "'edges'", "'mask'"))
+    assert all(
+        words in said
+        for words in (
+            "the program",
+            "tie between 'embed.weight', 'head.weight'",
+            "'edges'",
+            "'mask'",
+        )
+    )
     found = load_file(tmp_path / "a.safetensors")
-    assert all(torch.equal(found[name], ep.state_dict[name]) for name in ("embed.weight", "head.weight"))
+    assert all(
+        torch.equal(found[name], ep.state_dict[name]) for name in ("embed.weight", "head.weight")
+    )
 
 
-@pytest.mark.parametrize("name", ["refuses_the_untraced_branch", "conjugate_view_buffer", "cond_with_parameters", "keyword_and_nested_inputs", "registered_dataclass_output", "dynamic_integer_input"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "refuses_the_untraced_branch",
+        "conjugate_view_buffer",
+        "cond_with_parameters",
+        "keyword_and_nested_inputs",
+        "registered_dataclass_output",
+        "dynamic_integer_input",
+    ],
+)
 def test_torch_loads_our_pt2(tmp_path, name):
     ep, calls = programs.CASES[name]()
     assert losses(saved(ep), tmp_path / "a.pt2") == ""
     modules = torch.export.load(tmp_path / "a.pt2").module(), ep.module()
-    found = [behaviour(module, copy.deepcopy(calls), [], name.startswith("refuses_")) for module in modules]
+    found = [
+        behaviour(module, copy.deepcopy(calls), [], name.startswith("refuses_"))
+        for module in modules
+    ]
     assert found[0] == found[1]
 
 
 def test_what_a_pt2_loses_is_said(tmp_path):
-    data = saved({"tied": programs.CASES["tied_embedding_and_head"]()[0], "other": mlp()}, metadata={"key": 1})
+    data = saved(
+        {"tied": programs.CASES["tied_embedding_and_head"]()[0], "other": mlp()},
+        metadata={"key": 1},
+    )
     said = losses(data, tmp_path / "a.pt2", program="tied")
     assert all(words in said for words in ("'other'", "'key'", "tie between"))
     with pytest.raises(torchcask.UnsupportedError, match="pt2 cannot hold it"):

@@ -103,17 +103,30 @@ def test_a_handler_names_an_operator_of_any_type():
 
 
 def test_both_verifiers_refuse_other_types_and_wrong_arguments():
-    torchcask.register_op_handler(handler(schema=lambda op: "kernels::f(Tensor x, int n) -> Tensor"))
+    torchcask.register_op_handler(
+        handler(schema=lambda op: "kernels::f(Tensor x, int n) -> Tensor")
+    )
     with pytest.raises(torchcask.InvalidError, match="no argument 'n'"):
         saved(calling(KERNELS["sin"]))
     back = reloaded(mlp())
     next(node for node in back.graph.nodes if node.name == "relu").target = lambda x: x
     with pytest.raises(SpecViolationError):
         back.validate()
-    assert torch._export.verifier.load_verifier("TRAINING") is torch._export.verifier.TrainingIRVerifier
+    assert (
+        torch._export.verifier.load_verifier("TRAINING")
+        is torch._export.verifier.TrainingIRVerifier
+    )
 
 
-@pytest.mark.parametrize("changes", [{"op_type": int}, {"namespace": "other"}, {"namespace": "aten", "op_type": int}, {"namespace": "a", "op_type": object}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"op_type": int},
+        {"namespace": "other"},
+        {"namespace": "aten", "op_type": int},
+        {"namespace": "a", "op_type": object},
+    ],
+)
 def test_a_clash_between_handlers_is_an_error(changes):
     torchcask.register_op_handler(handler())
     with pytest.raises(torchcask.UsageError):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import torchcask
+from tests.cases.programs import net
 from tests.support.forging import forged, setting
 from tests.support.small import export, mlp, saved, trace
-from tests.cases.programs import net
 from torchcask.schema.signatures import default_of, parse_signature
 from torchcask.values.arguments import decode_argument
 from torchcask.version import FORMAT_VERSION
@@ -36,7 +36,9 @@ def drifted(old, new, function, call=lambda op, x: op(x), scripted=False, **opti
         define(now, new, function)
 
     def edit(stored):
-        stored["operators"] = [[n.replace(was, now), s and s.replace(was, now)] for n, s in stored["operators"]]
+        stored["operators"] = [
+            [n.replace(was, now), s and s.replace(was, now)] for n, s in stored["operators"]
+        ]
         stored["opset_version"][now] = 1
 
     return now, forged(saved(program), program=edit).getvalue()
@@ -46,7 +48,11 @@ def results(data, **options):
     found = [torchcask.load(io.BytesIO(data), **options)(X)]
     if torchcask.open(io.BytesIO(data)).manifest.programs[0].kind == "export":
         ep = torchcask.load_exported(io.BytesIO(data), **options)
-        found += [ep.module()(X), ep.run_decompositions().module()(X), torchcask.load(io.BytesIO(saved(ep)))(X)]
+        found += [
+            ep.module()(X),
+            ep.run_decompositions().module()(X),
+            torchcask.load(io.BytesIO(saved(ep)))(X),
+        ]
     assert all(torch.equal(each, found[0]) for each in found)
     return found[0]
 
@@ -55,14 +61,40 @@ def results(data, **options):
 @pytest.mark.parametrize(
     ("old", "new", "function", "call", "factor"),
     [
-        ("(Tensor x, float a=2.)", "(Tensor x, float a=2., int b=3)", lambda x, a=2, b=3: x * a * b, lambda op, x: op(x), 6),
-        ("(Tensor x, float a=2.)", "(Tensor x, float a=5.)", lambda x, a=5: x * a, lambda op, x: op(x), 2),
-        ("(Tensor x, int[2] a=3)", "(Tensor x, *, SymInt[] a)", lambda x, *, a: x * sum(a), lambda op, x: op(x), 6),
-        ("(Tensor x, float a)", "(Tensor x, int b=3, float a=1.)", lambda x, b=3, a=1: x * a + 0 * b, lambda op, x: op(x, 7.0), 7),
+        (
+            "(Tensor x, float a=2.)",
+            "(Tensor x, float a=2., int b=3)",
+            lambda x, a=2, b=3: x * a * b,
+            lambda op, x: op(x),
+            6,
+        ),
+        (
+            "(Tensor x, float a=2.)",
+            "(Tensor x, float a=5.)",
+            lambda x, a=5: x * a,
+            lambda op, x: op(x),
+            2,
+        ),
+        (
+            "(Tensor x, int[2] a=3)",
+            "(Tensor x, *, SymInt[] a)",
+            lambda x, *, a: x * sum(a),
+            lambda op, x: op(x),
+            6,
+        ),
+        (
+            "(Tensor x, float a)",
+            "(Tensor x, int b=3, float a=1.)",
+            lambda x, b=3, a=1: x * a + 0 * b,
+            lambda op, x: op(x, 7.0),
+            7,
+        ),
         ("(Tensor x, bool on=False)", "(Tensor x)", lambda x: x * 4, lambda op, x: op(x), 4),
     ],
 )
-def test_calls_are_refitted_where_that_keeps_their_meaning(old, new, function, call, factor, scripted):
+def test_calls_are_refitted_where_that_keeps_their_meaning(
+    old, new, function, call, factor, scripted
+):
     _, data = drifted(f"{old} -> Tensor", f"{new} -> Tensor", function, call, scripted)
     assert torch.equal(results(data), X * factor)
 
@@ -105,12 +137,21 @@ def test_an_upgrader_by_opset_version_applies_though_the_schema_is_the_same():
 @pytest.mark.parametrize("first", ["grad", "grad_output"])
 def test_the_renamed_argument_of_the_distance_gradients(first):
     points = torch.randn(4, 2)
-    ep = export(lambda self, g, p: torch.ops.aten._pdist_backward(g, p, 2.0, torch.pdist(p)), torch.ones(6), points)
+    ep = export(
+        lambda self, g, p: torch.ops.aten._pdist_backward(g, p, 2.0, torch.pdist(p)),
+        torch.ones(6),
+        points,
+    )
 
     def edit(stored):
-        stored["operators"][-1][1] = f"aten::_pdist_backward(Tensor {first}, Tensor self, float p, Tensor pdist) -> Tensor"
+        stored["operators"][-1][1] = (
+            f"aten::_pdist_backward(Tensor {first}, Tensor self, float p, Tensor pdist) -> Tensor"
+        )
 
-    assert torch.equal(torchcask.load(forged(ep, program=edit))(torch.ones(6), points), ep.module()(torch.ones(6), points))
+    assert torch.equal(
+        torchcask.load(forged(ep, program=edit))(torch.ones(6), points),
+        ep.module()(torch.ones(6), points),
+    )
 
 
 def test_a_removed_operator_without_an_upgrader_is_named():
@@ -133,6 +174,12 @@ def test_our_reading_of_every_schema_agrees_with_torchs():
         ], schema
         assert len(ours.returns) == len(schema.returns) or ours.returns == ("...",), schema
         for parameter, each in zip(ours.parameters, schema.arguments, strict=True):
-            assert ("!" in parameter.alias) == bool(each.alias_info and each.alias_info.is_write) or "[]" in parameter.type, schema
-            if parameter.default is not None and parameter.type != "Device" and "j" not in parameter.default[-1]:
+            assert ("!" in parameter.alias) == bool(
+                each.alias_info and each.alias_info.is_write
+            ) or "[]" in parameter.type, schema
+            if (
+                parameter.default is not None
+                and parameter.type != "Device"
+                and "j" not in parameter.default[-1]
+            ):
                 assert decode_argument(default_of(parameter)) == each.default_value, schema

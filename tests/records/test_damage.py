@@ -23,13 +23,22 @@ def everything(path):
     """All that a user can get from the file."""
     with torchcask.open(path) as archive:
         details = archive.details("forward")
-        return archive.manifest, archive.programs["forward"], details, [frozen(t.read()) for t in archive.tensors.values()]
+        return (
+            archive.manifest,
+            archive.programs["forward"],
+            details,
+            [frozen(t.read()) for t in archive.tensors.values()],
+        )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_bit_flips_truncations_and_additions(path, layout):
     torchcask.save(mlp(width=40), path, layout=layout, metadata={"a": 1})
-    files = {f: f.read_bytes() for f in ([path] if path.is_file() else sorted(path.rglob("*"))) if f.is_file()}
+    files = {
+        f: f.read_bytes()
+        for f in ([path] if path.is_file() else sorted(path.rglob("*")))
+        if f.is_file()
+    }
     want, result, chance = everything(path), frozen(torchcask.load(path)(X)), random.Random(0)
     for trial in range(2300):
         (file,) = chance.choices(list(files), [len(data) for data in files.values()])
@@ -38,12 +47,16 @@ def test_bit_flips_truncations_and_additions(path, layout):
         if trial < 2000:
             data[at] ^= 1 << chance.randrange(8)
         else:
-            data = data[:at] if trial < 2200 else data[: at + 1] + bytes([chance.randrange(256)]) + data[at + 1 :]
+            data = (
+                data[:at]
+                if trial < 2200
+                else data[: at + 1] + bytes([chance.randrange(256)]) + data[at + 1 :]
+            )
         file.write_bytes(data)
         try:
             assert frozen(torchcask.load(path, mmap=trial % 2 == 0)(X)) == result
         except torchcask.CaskError as error:
-            assert str(error).startswith(str(path))  # noqa: PT017
+            assert str(error).startswith(str(path))
         try:
             torchcask.open(path).verify()
         except torchcask.CaskError:
@@ -59,7 +72,9 @@ def test_verify_covers_every_byte(layout):
     data = saved(torch.export.export(nn.PReLU(), (X,)), layout=layout)
     for at in range(len(data)):
         with pytest.raises(torchcask.CaskError):
-            torchcask.open(io.BytesIO(data[:at] + bytes([data[at] ^ 0x20]) + data[at + 1 :])).verify()
+            torchcask.open(
+                io.BytesIO(data[:at] + bytes([data[at] ^ 0x20]) + data[at + 1 :])
+            ).verify()
 
 
 @pytest.mark.parametrize("mmap", [False, True])
@@ -69,7 +84,9 @@ def test_the_damaged_weight_is_named(path, mmap, where):
     data, weight = bytearray(saved(ep)), ep.state_dict["0.weight"]
     data[64 + where % weight.nbytes] ^= 4
     path.write_bytes(data)
-    with pytest.raises(torchcask.DamagedError, match=r"model\.cask: weight '0\.weight' fails its checksum"):
+    with pytest.raises(
+        torchcask.DamagedError, match=r"model\.cask: weight '0\.weight' fails its checksum"
+    ):
         torchcask.load(path, mmap=mmap)
 
 
@@ -82,10 +99,16 @@ def written_by(writer, value):
     ("make", "named"),
     [
         (lambda: b"", "empty"),
-        (lambda: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
+        (
+            lambda: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
+            "git lfs pull",
+        ),
         (lambda: b"\xef\xbb\xbf\n<!DOCTYPE html><title>403</title>", "HTML"),
         (lambda: written_by(torch.export.save, mlp()), r"\.pt2.*torchcask convert"),
-        (lambda: written_by(torch.jit._serialization.save, trace(nn.ReLU(), X)), "TorchScript.*convert"),
+        (
+            lambda: written_by(torch.jit._serialization.save, trace(nn.ReLU(), X)),
+            "TorchScript.*convert",
+        ),
         (lambda: written_by(torch.save, {}), "torch.save"),
         (lambda: save({"w": X}), "safetensors"),
         (lambda: gzip.compress(saved(mlp())), "Decompress"),
@@ -106,15 +129,26 @@ def test_a_wrong_file_is_named_for_what_it_is(path, make, named):
 
 
 def test_what_is_no_file_at_all(tmp_path):
-    for src, message in [(tmp_path / "absent", "No such file"), (tmp_path, "folder without"), (io.StringIO(), "'rb'"), (3, "not int"), (saved(mlp()), "BytesIO"), ("", "not a path")]:
+    for src, message in [
+        (tmp_path / "absent", "No such file"),
+        (tmp_path, "folder without"),
+        (io.StringIO(), "'rb'"),
+        (3, "not int"),
+        (saved(mlp()), "BytesIO"),
+        ("", "not a path"),
+    ]:
         with pytest.raises(torchcask.CaskError, match=message):
             torchcask.open(src)
 
 
-@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+@pytest.mark.parametrize(
+    "compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+)
 def test_a_zip_that_was_packed_again_still_loads(tmp_path, compression):
     ep = mlp(width=70_000)
-    zipfile.ZipFile(io.BytesIO(saved(ep, layout="zip"))).extractall(folder := tmp_path / "My model é")
+    zipfile.ZipFile(io.BytesIO(saved(ep, layout="zip"))).extractall(
+        folder := tmp_path / "My model é"
+    )
     (folder / "records" / ".DS_Store").write_text("litter")
     with zipfile.ZipFile(tmp_path / "again.zip", "w", compression) as archive:
         for file in sorted(folder.rglob("*"), reverse=True):
@@ -123,8 +157,16 @@ def test_a_zip_that_was_packed_again_still_loads(tmp_path, compression):
     for src in (folder, tmp_path / "again.zip"):
         torchcask.open(src).verify()
         assert torch.equal(torchcask.load(src)(X), ep.module()(X))
-    with pytest.warns(torchcask.CaskWarning, match="read, not mapped") if compression else torch.no_grad():
-        assert torchcask.load(tmp_path / "again.zip", mmap=True).get_parameter("0.weight").data_ptr() % 64 == 0
+    with (
+        pytest.warns(torchcask.CaskWarning, match="read, not mapped")
+        if compression
+        else torch.no_grad()
+    ):
+        assert (
+            torchcask.load(tmp_path / "again.zip", mmap=True).get_parameter("0.weight").data_ptr()
+            % 64
+            == 0
+        )
 
 
 def test_a_zipped_directory_loads_and_an_added_or_missing_record_is_found(path, tmp_path):

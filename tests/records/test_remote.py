@@ -31,7 +31,9 @@ def test_s3_round_trip(s3, big, layout):
     torchcask.save(big, url := f"s3://models/{layout}", layout=layout, storage_options=s3)
     assert torch.equal(torchcask.load(url, storage_options=s3)(X), big.module()(X))
     torchcask.save(mlp(), url, layout=layout, storage_options=s3)
-    assert torch.equal(torchcask.load_exported(url, storage_options=s3).module()(X), mlp().module()(X))
+    assert torch.equal(
+        torchcask.load_exported(url, storage_options=s3).module()(X), mlp().module()(X)
+    )
 
 
 def test_a_failed_upload_leaves_the_old_object_and_no_parts(s3, path):
@@ -47,7 +49,13 @@ def test_a_failed_upload_leaves_the_old_object_and_no_parts(s3, path):
     for name in ("kept", "new"):
         sent.clear()
         with pytest.raises(KeyboardInterrupt):
-            torchcask.convert(path, f"s3://models/{name}", force=True, storage_options=s3, progress=lambda _: interrupt)
+            torchcask.convert(
+                path,
+                f"s3://models/{name}",
+                force=True,
+                storage_options=s3,
+                progress=lambda _: interrupt,
+            )
     fs = fsspec.filesystem("s3", **s3)
     assert fs.cat_file("models/kept") == saved(mlp())
     assert not fs.exists("models/new")
@@ -56,7 +64,10 @@ def test_a_failed_upload_leaves_the_old_object_and_no_parts(s3, path):
 
 def test_the_command_takes_urls(s3, path):
     torchcask.save(mlp(), path)
-    options = [f"--storage-option={key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in s3.items()]
+    options = [
+        f"--storage-option={key}={value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in s3.items()
+    ]
     assert command("convert", path, "s3://models/cli.zip", *options).returncode == 0
     assert "--force" in command("convert", path, "s3://models/cli.zip", *options).stderr
     assert command("diff", path, "s3://models/cli.zip", *options).returncode == 0
@@ -81,13 +92,19 @@ def test_http_moves_each_byte_about_once(big, ranges, layout):
 
 def test_an_object_that_is_replaced_in_mid_read_is_an_error(big):
     versions = [saved(big), saved(mlp(width=700_000, seed=1))]
-    with Files(lambda n: versions[n > 3]) as server, pytest.raises(torchcask.DamagedError, match="fetch it again"):
+    with (
+        Files(lambda n: versions[n > 3]) as server,
+        pytest.raises(torchcask.DamagedError, match="fetch it again"),
+    ):
         torchcask.load(server.url)
 
 
 def test_failed_connections_give_the_cause_and_no_secret(big):
     data = saved(big)
-    with Files(lambda _: data, drop_after=600_000) as server, socket.create_server(("127.0.0.1", 0)) as silent:
+    with (
+        Files(lambda _: data, drop_after=600_000) as server,
+        socket.create_server(("127.0.0.1", 0)) as silent,
+    ):
         for place, cause in [
             (f"{server.server_port}/model.cask", "payload|length"),
             (f"{server.server_port}/absent", "404"),
@@ -95,8 +112,12 @@ def test_failed_connections_give_the_cause_and_no_secret(big):
             (f"{free_port()}/model.cask", "Cannot connect"),
             (f"{silent.getsockname()[1]}/model.cask", "Timeout"),
         ]:
-            url = "http://user:{}@127.0.0.1:{}?token={}".format("hun" + "ter2", place, "s3c" + "ret")
-            with pytest.raises(torchcask.AccessError, match=f"http://127.0.0.1:{place}: .*({cause})") as caught:
+            url = "http://user:{}@127.0.0.1:{}?token={}".format(
+                "hun" + "ter2", place, "s3c" + "ret"
+            )
+            with pytest.raises(
+                torchcask.AccessError, match=f"http://127.0.0.1:{place}: .*({cause})"
+            ) as caught:
                 torchcask.load(url, storage_options={"timeout": 0.5})
             shown = "".join(traceback.format_exception(caught.value))
             assert "hunter2" not in shown
@@ -118,6 +139,10 @@ def test_a_missing_back_end_is_named():
 
 
 def test_other_file_systems(tmp_path):
-    for url in ("memory://models/a.cask", f"file://{tmp_path}/a.cask", f"local://{tmp_path}/b.cask"):
+    for url in (
+        "memory://models/a.cask",
+        f"file://{tmp_path}/a.cask",
+        f"local://{tmp_path}/b.cask",
+    ):
         torchcask.save(mlp(), url)
         assert torch.equal(torchcask.load(url)(X), mlp().module()(X))

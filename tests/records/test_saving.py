@@ -32,7 +32,9 @@ def snapshot(folder):
 @settings(max_examples=40)
 @given(
     st.sampled_from(["cask", "zip", "zip-deflated", "protobuf"]),
-    st.lists(st.lists(st.sampled_from([0, 1, 63, CHUNK - 1, CHUNK, CHUNK + 1]), max_size=4), max_size=4),
+    st.lists(
+        st.lists(st.sampled_from([0, 1, 63, CHUNK - 1, CHUNK, CHUNK + 1]), max_size=4), max_size=4
+    ),
     st.randoms(use_true_random=True),
 )
 def test_records_come_back_however_they_were_cut_up(layout, sizes, chance):
@@ -42,7 +44,9 @@ def test_records_come_back_however_they_were_cut_up(layout, sizes, chance):
             writer.write(name, sum(map(len, blocks)), blocks)
     reader = open_reader(io.BytesIO(file.getvalue()))
     reader.verify_framing()
-    assert {name: reader.read_metadata(name) for name in reader.records} == {k: b"".join(v) for k, v in records.items()}
+    assert {name: reader.read_metadata(name) for name in reader.records} == {
+        k: b"".join(v) for k, v in records.items()
+    }
 
 
 # Writes a copy of a file, and does something once the first weight is out.
@@ -52,7 +56,7 @@ COPY = """
         return lambda count: {action}
     {before}
     try:
-        torchcask.convert(sys.argv[1], sys.argv[2], layout=sys.argv[3], force=True, progress=progress)
+        torchcask.convert(*sys.argv[1:3], layout=sys.argv[3], force=True, progress=progress)
     except torchcask.AccessError as error:
         print(error)
 """
@@ -68,7 +72,7 @@ def old_and_new(tmp_path, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_kill_midway_leaves_the_old_file(old_and_new):
-    new, dest, layout = old_and_new
+    _, dest, layout = old_and_new
     before = snapshot(dest.parent)
     code = COPY.format(action="os.kill(os.getpid(), signal.SIGKILL)", before="")
     assert subprocess.run(python_command(code, *old_and_new)).returncode == -signal.SIGKILL
@@ -82,9 +86,13 @@ def test_a_kill_midway_leaves_the_old_file(old_and_new):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_lack_of_space_leaves_the_old_file_and_no_litter(old_and_new):
     before = snapshot(old_and_new[1].parent)
-    code = COPY.format(action="None", before="resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))")
+    code = COPY.format(
+        action="None", before="resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))"
+    )
     assert "model: File too large" in python(code, *old_and_new)
-    assert "fresh: File too large" in python(code, old_and_new[0], old_and_new[1].with_name("fresh"), old_and_new[2])
+    assert "fresh: File too large" in python(
+        code, old_and_new[0], old_and_new[1].with_name("fresh"), old_and_new[2]
+    )
     assert snapshot(old_and_new[1].parent) == before
 
 
@@ -99,8 +107,18 @@ def test_a_kill_while_a_directory_changes_over_leaves_one_whole_program(tmp_path
     torchcask.save(mlp(), dest := tmp_path / "model", layout="directory")
     clean = snapshot(dest)
     torchcask.save(mlp(seed=1), tmp_path / "new")
-    hook = f"n = iter(range({step}, -99, -1)); sys.addaudithook(lambda e, _: e in ('os.rename', 'os.remove') and next(n) == -{step // 2} and os._exit(9))"
-    assert subprocess.run(python_command(COPY.format(action="None", before=hook), tmp_path / "new", dest, "directory")).returncode == 9
+    hook = (
+        f"n = iter(range({step}, -99, -1)); sys.addaudithook(lambda e, _: "
+        f"e in ('os.rename', 'os.remove') and next(n) == -{step // 2} and os._exit(9))"
+    )
+    assert (
+        subprocess.run(
+            python_command(
+                COPY.format(action="None", before=hook), tmp_path / "new", dest, "directory"
+            )
+        ).returncode
+        == 9
+    )
     torchcask.open(dest).verify()
     assert any(torch.equal(torchcask.load(dest)(X), mlp(seed=seed).module()(X)) for seed in (0, 1))
     torchcask.save(mlp(), dest, layout="directory")
@@ -111,7 +129,11 @@ def test_a_kill_while_a_directory_changes_over_leaves_one_whole_program(tmp_path
 def test_two_savers_at_once_leave_one_whole_file(path, layout):
     programs = [mlp(width=20_000, seed=seed) for seed in range(2)]
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda ep: [torchcask.save(ep, path, layout=layout) for _ in range(5)], programs))
+        list(
+            pool.map(
+                lambda ep: [torchcask.save(ep, path, layout=layout) for _ in range(5)], programs
+            )
+        )
     torchcask.open(path).verify()
     assert any(torch.equal(torchcask.load(path)(X), ep.module()(X)) for ep in programs)
     assert os.listdir(path.parent) == [path.name]
@@ -145,7 +167,11 @@ def test_a_loaded_module_outlives_its_file(path, layout):
 
 def test_a_directory_save_touches_only_its_own_files(tmp_path):
     zipfile.ZipFile(io.BytesIO(saved(mlp(width=9), layout="zip"))).extractall(tmp_path)
-    theirs = {"README.md": b"mine", "records/notes.txt": b"mine too", "records/storages/0": b"edited"}
+    theirs = {
+        "README.md": b"mine",
+        "records/notes.txt": b"mine too",
+        "records/storages/0": b"edited",
+    }
     for name, data in theirs.items():
         (tmp_path / name).write_bytes(data)
     for seed in range(2):
@@ -161,17 +187,27 @@ def test_a_directory_save_touches_only_its_own_files(tmp_path):
 def test_a_wrong_destination_is_refused_and_unharmed(path, tmp_path):
     path.write_bytes(b"mine")
     for dest, options in [
-        (tmp_path, {}), (path, {"layout": "directory"}), (tmp_path / "no" / "such", {}), (io.StringIO(), {}),
-        (path, {"layout": "tar"}), (path, {"layout": "protobuf", "encoding": "json"}), (io.BytesIO(), {"layout": "directory"}),
-        (path, {"opset_version": 3}), (path, {"metadata": {"a": "\ud800"}}),
-    ]:  # fmt: skip
+        (tmp_path, {}),
+        (path, {"layout": "directory"}),
+        (tmp_path / "no" / "such", {}),
+        (io.StringIO(), {}),
+        (path, {"layout": "tar"}),
+        (path, {"layout": "protobuf", "encoding": "json"}),
+        (io.BytesIO(), {"layout": "directory"}),
+        (path, {"opset_version": 3}),
+        (path, {"metadata": {"a": "\ud800"}}),
+    ]:
         with pytest.raises(torchcask.CaskError):
             torchcask.save(mlp(), dest, **options)
     assert snapshot(tmp_path) == {path.name: b"mine"}
 
 
 def test_the_suffix_picks_the_layout_and_readers_ignore_it(tmp_path):
-    for name, expected in [("a.ZIP", ("zip", "json")), ("a.pb", ("protobuf", "protobuf")), ("a.bin", ("cask", "json"))]:
+    for name, expected in [
+        ("a.ZIP", ("zip", "json")),
+        ("a.pb", ("protobuf", "protobuf")),
+        ("a.bin", ("cask", "json")),
+    ]:
         torchcask.save(mlp(), tmp_path / name)
         archive = torchcask.open((tmp_path / name).rename(tmp_path / "other.cask"))
         assert (archive.layout, archive.encoding) == expected
@@ -196,7 +232,9 @@ def test_pipes_and_short_reads_and_writes(path, layout):
     torchcask.save(ep, trickle := Trickle(), layout=layout)
     assert trickle.data.getvalue() == saved(ep, layout=layout)
     os.mkfifo(path)
-    (saver := threading.Thread(target=torchcask.save, args=(ep, path), kwargs={"layout": layout})).start()
+    (
+        saver := threading.Thread(target=torchcask.save, args=(ep, path), kwargs={"layout": layout})
+    ).start()
     behind = io.BytesIO(b"other" + trickle.data.getvalue())
     behind.seek(5)
     for src in (path, Trickle(trickle.data.getvalue()), behind):
@@ -218,7 +256,9 @@ def test_a_bare_message_past_2_gib_is_refused_before_writing():
 
 
 def test_zeros_deflate_within_the_inflation_limit(path):
-    torchcask.save(export(lambda self, x: x, X, big=nn.Buffer(torch.zeros(10**8))), path, layout="zip-deflated")
+    torchcask.save(
+        export(lambda self, x: x, X, big=nn.Buffer(torch.zeros(10**8))), path, layout="zip-deflated"
+    )
     assert not torchcask.load(path).big.any()
 
 
@@ -229,7 +269,16 @@ def test_a_record_over_4_gib(path, program_named, layout):
     big = torch.empty(2**32 + 2**20, dtype=torch.uint8)  # untouched pages take no memory
     big[:: 2**28] = torch.arange(1, 18, dtype=torch.uint8)
     try:
-        torchcask.save(export(lambda self, x: self.big[:: 2**28] + self.after, X, big=nn.Buffer(big), after=nn.Buffer(torch.ones(1))), path, layout=layout)
+        torchcask.save(
+            export(
+                lambda self, x: self.big[:: 2**28] + self.after,
+                X,
+                big=nn.Buffer(big),
+                after=nn.Buffer(torch.ones(1)),
+            ),
+            path,
+            layout=layout,
+        )
         assert torchcask.load(path)(X).tolist() == list(range(2, 19))
         if layout == "zip":
             subprocess.run([program_named("unzip"), "-tq", path], check=True)

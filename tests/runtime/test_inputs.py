@@ -41,13 +41,19 @@ GOOD = {"x": X, "extras": {"gain": [torch.ones(())]}, "mask": MASK}
         ({"x": X.tolist()}, "x is a list; it must be a tensor"),
         ({"x": X[:, :2]}, "dimension 1 of x is 2; it must be 3"),
         ({"x": X[:3]}, "dimension 0 of mask is 4; it must be 3 .*comes from dimension 0 of x"),
-        ({"x": X.repeat(3, 1), "mask": MASK.repeat(3)}, "dimension 0 of x is 12; it must be at most 8"),
+        (
+            {"x": X.repeat(3, 1), "mask": MASK.repeat(3)},
+            "dimension 0 of x is 12; it must be at most 8",
+        ),
         ({"extras": {"gain": []}}, r"extras\['gain'\] is a list of 0; it must be a list of 1"),
         ({"extras": {"gian": [X]}}, r"keys \['gian'\]; it must be a dict with the keys \['gain'\]"),
         ({"use_cache": True}, "use_cache is True; it must be False"),
         ({"use_cache": 0}, "use_cache is 0; it must be False"),
         ({"use_cache": X}, "use_cache is tensor"),
-        ({"msak": MASK}, r"'msak' is unknown; the program takes \(x, extras, \*, mask, use_cache\)"),
+        (
+            {"msak": MASK},
+            r"'msak' is unknown; the program takes \(x, extras, \*, mask, use_cache\)",
+        ),
     ],
 )
 def test_a_wrong_input_is_named(module, change, message):
@@ -74,14 +80,19 @@ def test_sizes_0_and_1_pass_where_a_range_starts_at_2():
 
 def test_derived_sizes_are_solved_for():
     n = Dim("n", max=9)
-    for module in both(export(lambda self, x: x[1:].view(2, -1), torch.ones(9), dynamic_shapes=[{0: 2 * n + 1}])):
+    for module in both(
+        export(lambda self, x: x[1:].view(2, -1), torch.ones(9), dynamic_shapes=[{0: 2 * n + 1}])
+    ):
         assert module(torch.ones(7)).shape == (2, 3)
         for size in (8, 21):
             with pytest.raises(torchcask.InputError, match=f"dimension 0 of x is {size}"):
                 module(torch.ones(size))
 
 
-@pytest.mark.parametrize(("constant", "other"), [(math.nan, 1.0), (0.0, -0.0), (1, 1.0), (1, True), ("it's", "its"), (None, 0)])
+@pytest.mark.parametrize(
+    ("constant", "other"),
+    [(math.nan, 1.0), (0.0, -0.0), (1, 1.0), (1, True), ("it's", "its"), (None, 0)],
+)
 def test_a_constant_must_be_the_very_same(constant, other):
     for module in both(export(lambda self, x, c: x + 1, X, constant)):
         module(X, float("nan") if constant != constant else constant)

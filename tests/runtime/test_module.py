@@ -33,7 +33,13 @@ def test_names_and_ties_are_the_originals():
 
 
 def test_neither_a_load_nor_a_call_imports_sympy_or_dynamo(tmp_path):
-    names = ["automatic_dimensions", "cond_with_parameters", "while_loop_with_carried_state", "no_grad_region", "unbacked_nonzero"]
+    names = [
+        "automatic_dimensions",
+        "cond_with_parameters",
+        "while_loop_with_carried_state",
+        "no_grad_region",
+        "unbacked_nonzero",
+    ]
     for name in names:
         ep, calls = CASES[name]()
         torchcask.save(ep, tmp_path / name)
@@ -56,7 +62,7 @@ def test_values_are_dropped_after_their_last_use():
         return x
 
     class Census(TorchDispatchMode):
-        made, most = [], 0  # noqa: RUF012
+        made, most = [], 0
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             self.most = max(self.most, sum(ref() is not None for ref in self.made))
@@ -95,10 +101,15 @@ def test_load_state_dict(assign):
 def test_assigning_keeps_ties_and_checks_dtypes():
     module = loaded(CASES["tied_embedding_and_head"]()[0])
     new = torch.randn(7, 4, dtype=torch.float64)
-    nn.ModuleDict({"m": module}).load_state_dict({"m.embed.weight": new, "m.head.weight": new.clone()}, assign=True)
+    nn.ModuleDict({"m": module}).load_state_dict(
+        {"m.embed.weight": new, "m.head.weight": new.clone()}, assign=True
+    )
     assert module.head.weight is module.embed.weight
     assert torch.equal(module(torch.tensor([[1, 6, 0]])), F.linear(new[None, [1, 6, 0]], new))
-    for state in ({"embed.weight": new, "head.weight": new + 1}, dict.fromkeys(module.state_dict(), new.long())):
+    for state in (
+        {"embed.weight": new, "head.weight": new + 1},
+        dict.fromkeys(module.state_dict(), new.long()),
+    ):
         with pytest.raises(torchcask.UsageError, match="weight"):
             module.load_state_dict(state, assign=True)
     assert torch.equal(module.embed.weight, new)
@@ -110,13 +121,25 @@ def test_assigning_cannot_leave_a_constant_without_data():
         loaded(ep, device="meta").load_state_dict(ep.state_dict, assign=True)
 
 
-@pytest.mark.parametrize("name", ["buffer_aliases_non_persistent_buffer", "cache_buffer_mutation", "parameters_sliced_from_one_block"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "buffer_aliases_non_persistent_buffer",
+        "cache_buffer_mutation",
+        "parameters_sliced_from_one_block",
+    ],
+)
 def test_a_deep_copy_is_alike_and_apart(name):
     ep, calls = CASES[name]()
     module = loaded(ep)
     twin = copy.deepcopy(module)
-    assert [frozen(twin(*args)) for args, _ in calls] == [frozen(module(*args)) for args, _ in calls]
-    storages = [{t.untyped_storage().data_ptr() for t in (*m.parameters(), *m.buffers())} for m in (module, twin)]
+    assert [frozen(twin(*args)) for args, _ in calls] == [
+        frozen(module(*args)) for args, _ in calls
+    ]
+    storages = [
+        {t.untyped_storage().data_ptr() for t in (*m.parameters(), *m.buffers())}
+        for m in (module, twin)
+    ]
     assert len(storages[0]) == len(storages[1])
     assert not storages[0] & storages[1]
 
@@ -145,15 +168,18 @@ def test_training_matches_and_leaves_the_file_alone(path, mmap):
 
 def test_functional_call_sees_the_replaced_weights():
     other = mlp(seed=1)
-    assert torch.equal(torch.func.functional_call(loaded(mlp()), other.state_dict, (X,)), other.module()(X))
+    assert torch.equal(
+        torch.func.functional_call(loaded(mlp()), other.state_dict, (X,)), other.module()(X)
+    )
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        "automatic_dimensions", "derived_dimensions", "cond_with_parameters", "while_loop_with_carried_state",
-        "no_grad_region", "keyword_and_nested_inputs", "functionalized_input_and_buffer_mutation",
-        "registered_dataclass_output", "unregistered_namedtuple_output", "effect_token", "lifted_tensor_constants",
+        "automatic_dimensions", "derived_dimensions", "cond_with_parameters",
+        "while_loop_with_carried_state", "no_grad_region", "keyword_and_nested_inputs",
+        "functionalized_input_and_buffer_mutation", "registered_dataclass_output",
+        "unregistered_namedtuple_output", "effect_token", "lifted_tensor_constants",
         "none_and_number_inputs_and_outputs", "dynamic_integer_input", "structseq_output",
     ],
 )  # fmt: skip
@@ -162,7 +188,12 @@ def test_compile_with_a_full_graph(name):
     ep, calls = CASES[name]()
     module, compiled = loaded(ep), torch.compile(loaded(ep), backend="eager", fullgraph=True)
     for call in calls:
-        results = [frozen(m(*args, **kwargs)) for m, (args, kwargs) in zip((module, compiled), (copy.deepcopy(call), call), strict=True)]
+        results = [
+            frozen(m(*args, **kwargs))
+            for m, (args, kwargs) in zip(
+                (module, compiled), (copy.deepcopy(call), call), strict=True
+            )
+        ]
         assert results[0] == results[1]
 
 
@@ -175,7 +206,9 @@ def test_compile_folded_layers_and_a_named_program_with_the_default_backend(prog
 
 
 def test_it_can_be_exported_again():
-    again = torch.export.export(loaded(mlp()), (X,), dynamic_shapes=(({0: torch.export.Dim.DYNAMIC},),))
+    again = torch.export.export(
+        loaded(mlp()), (X,), dynamic_shapes=(({0: torch.export.Dim.DYNAMIC},),)
+    )
     assert torch.equal(loaded(again)(X[:2]), mlp().module()(X[:2]))
 
 
@@ -196,7 +229,11 @@ if __name__ == "__main__":
     worker.join()
     sys.exit(worker.exitcode)
 """)
-    python("import subprocess; subprocess.run([sys.executable, *sys.argv[1:]], check=True)", tmp_path / "parent.py", path)
+    python(
+        "import subprocess; subprocess.run([sys.executable, *sys.argv[1:]], check=True)",
+        tmp_path / "parent.py",
+        path,
+    )
 
 
 def test_loads_and_calls_from_several_threads():
@@ -205,7 +242,9 @@ def test_loads_and_calls_from_several_threads():
 
     def work(at):
         x = X[: 1 + at % 5]
-        return all(torch.equal(m(x), reference(x)) for m in (shared, torchcask.load(io.BytesIO(data))))
+        return all(
+            torch.equal(m(x), reference(x)) for m in (shared, torchcask.load(io.BytesIO(data)))
+        )
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(work, range(64)))
@@ -222,7 +261,9 @@ LAYERS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_eval_and_train_say_what_is_baked_in(name):
-    live, off = (loaded(torch.export.export(LAYERS[name]().train(mode), (X,))) for mode in (True, False))
+    live, off = (
+        loaded(torch.export.export(LAYERS[name]().train(mode), (X,))) for mode in (True, False)
+    )
     assert (live.training, off.training) == (True, False)
     with pytest.raises(torchcask.UnsupportedError, match=f"node '{name}'"):
         nn.Sequential(live).eval()
@@ -233,15 +274,22 @@ def test_eval_and_train_say_what_is_baked_in(name):
 
 
 def test_eval_finds_dropout_in_attention_and_in_lowered_graphs():
-    attention = export(lambda self, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), X[None])
-    lowered = [torch.export.export(LAYERS[name](), (X,)).run_decompositions() for name in ("dropout", "batch_norm")]
+    attention = export(
+        lambda self, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), X[None]
+    )
+    lowered = [
+        torch.export.export(LAYERS[name](), (X,)).run_decompositions()
+        for name in ("dropout", "batch_norm")
+    ]
     for ep in (attention, *lowered):
         with pytest.raises(torchcask.UnsupportedError, match="training mode"):
             loaded(ep).eval()
 
 
 def test_layers_that_ignore_the_mode_allow_both():
-    model = nn.Sequential(nn.Dropout(0.0), nn.BatchNorm1d(4, track_running_stats=False), nn.GRU(4, 4, 1, dropout=0.5))
+    model = nn.Sequential(
+        nn.Dropout(0.0), nn.BatchNorm1d(4, track_running_stats=False), nn.GRU(4, 4, 1, dropout=0.5)
+    )
     module = loaded(torch.export.export(model, (X,)))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -249,7 +297,9 @@ def test_layers_that_ignore_the_mode_allow_both():
 
 
 def test_a_failure_inside_vmap_leaves_torch_as_it_was():
-    module = loaded(export(lambda self, x, i: torch.vmap(lambda row: row[i])(x), X, torch.tensor([0])))
+    module = loaded(
+        export(lambda self, x, i: torch.vmap(lambda row: row[i])(x), X, torch.tensor([0]))
+    )
     with pytest.raises(IndexError):
         module(X, torch.tensor([9]))
     assert torch._C._functorch.get_dynamic_layer_stack_depth() == 0

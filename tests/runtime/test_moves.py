@@ -23,7 +23,12 @@ def baking():
         steps = torch.arange(4, device=x.device, dtype=x.dtype)
         return self.head(self.layer(x) + steps + self.shift).to(x.dtype)
 
-    module = net(forward, layer=nn.Linear(4, 4), head=nn.Linear(4, 4), shift=nn.Buffer(torch.rand(4), persistent=False))
+    module = net(
+        forward,
+        layer=nn.Linear(4, 4),
+        head=nn.Linear(4, 4),
+        shift=nn.Buffer(torch.rand(4), persistent=False),
+    )
     module.head.weight = module.layer.weight
     return module
 
@@ -31,12 +36,19 @@ def baking():
 def test_every_way_to_meta_moves_the_graph_too():
     ep = torch.export.export(baking(), (X,))
     ep.constants["spare"] = torch.ones(2)
-    ways = [loaded(ep, device="meta"), loaded(ep).to("meta"), nn.Sequential(loaded(ep)).to("meta")[0]]
+    ways = [
+        loaded(ep, device="meta"),
+        loaded(ep).to("meta"),
+        nn.Sequential(loaded(ep)).to("meta")[0],
+    ]
     for module in (*ways, reloaded(ep, device="meta").module()):
         assert module(X.to("meta")).is_meta
         assert module.spare.is_meta
         assert module.head.weight is module.layer.weight
-    assert all(n.meta["val"].device.type == "meta" for n in reloaded(ep, device="meta").graph.find_nodes(op="placeholder"))
+    assert all(
+        n.meta["val"].device.type == "meta"
+        for n in reloaded(ep, device="meta").graph.find_nodes(op="placeholder")
+    )
     assert ways[0].to_empty(device="cpu")(X).device.type == "cpu"
 
 
@@ -48,7 +60,9 @@ def test_meta_reads_no_weights():
         torchcask.load(io.BytesIO(data))
 
 
-@pytest.mark.parametrize("load", [torchcask.load, lambda *a, **k: torchcask.load_exported(*a, **k).module()])
+@pytest.mark.parametrize(
+    "load", [torchcask.load, lambda *a, **k: torchcask.load_exported(*a, **k).module()]
+)
 def test_a_file_from_a_device_that_is_not_here_loads_on_the_cpu(load):
     model = baking()
     data = renamed(torch.export.export(model, (X,)), "cpu", "cuda:99").getvalue()
@@ -70,14 +84,21 @@ def test_cuda_there_and_back():
     model = baking()
     ep = torch.export.export(model, (X,))
     want = copy.deepcopy(model).cuda()(X.cuda())
-    for module in (loaded(ep, device="cuda"), loaded(ep).cuda(), reloaded(ep, device="cuda").module()):
+    for module in (
+        loaded(ep, device="cuda"),
+        loaded(ep).cuda(),
+        reloaded(ep, device="cuda").module(),
+    ):
         assert torch.equal(module(X.cuda()), want)
     from_gpu = torch.export.export(copy.deepcopy(model).cuda(), (X.cuda(),))
     assert torch.equal(loaded(from_gpu)(X.cuda()), want)
     assert torch.equal(loaded(from_gpu, device="cpu")(X), model(X))
 
 
-@pytest.mark.parametrize(("old", "new", "method"), [(torch.bfloat16, torch.float32, "float"), (torch.float32, torch.float64, "double")])
+@pytest.mark.parametrize(
+    ("old", "new", "method"),
+    [(torch.bfloat16, torch.float32, "float"), (torch.float32, torch.float64, "double")],
+)
 def test_widening_matches_the_eager_model(old, new, method):
     model = baking().to(old)
     ep = torch.export.export(model, (X.to(old),))
@@ -92,11 +113,19 @@ def test_widening_matches_the_eager_model(old, new, method):
 
 
 def test_narrowing_matches_the_eager_model():
-    model = net(lambda self, ids: self.layer(self.table((ids * 100_000) % 7))[:, 1:] * 0.5, table=nn.Embedding(7, 4), layer=nn.Linear(4, 4))
+    model = net(
+        lambda self, ids: self.layer(self.table((ids * 100_000) % 7))[:, 1:] * 0.5,
+        table=nn.Embedding(7, 4),
+        layer=nn.Linear(4, 4),
+    )
     ids = torch.arange(5)
     ep = torch.export.export(model, (ids,))
     want = copy.deepcopy(model).half()(ids)
-    for module in (loaded(ep, dtype=torch.float16), loaded(ep).half(), loaded(ep).to(torch.float16)):
+    for module in (
+        loaded(ep, dtype=torch.float16),
+        loaded(ep).half(),
+        loaded(ep).to(torch.float16),
+    ):
         assert torch.equal(module(ids), want)
 
 
@@ -105,7 +134,10 @@ def test_narrowing_matches_the_eager_model():
     [
         (lambda self, x: x * self.w + torch.arange(4, dtype=x.dtype), "node 'arange'"),
         (lambda self, x: x * self.w + torch.ones(4), "node 'ones'"),
-        (lambda self, x: (x * self.w).masked_fill(x > 0, torch.finfo(x.dtype).min), "node 'masked_fill'"),
+        (
+            lambda self, x: (x * self.w).masked_fill(x > 0, torch.finfo(x.dtype).min),
+            "node 'masked_fill'",
+        ),
         (lambda self, x: x * self.w - 1_000_000, "node 'sub'"),
         (lambda self, x: x * self.w + self.far, "constant 'far'"),
         (lambda self, x: (x * self.w).view(torch.int32), "node 'view'"),
@@ -124,7 +156,12 @@ def test_a_cast_keeps_shared_memory_and_complex_weights():
     ep, calls = CASES["buffer_aliases_non_persistent_buffer"]()
     module, x = loaded(ep).double(), calls[0][0][0].double()
     assert torch.equal(module(x), x[:2] * 2)
-    ep = export(lambda self, x: x * self.z * self.w, X, z=nn.Buffer(torch.full([4], 1j)), w=nn.Parameter(torch.ones(4)))
+    ep = export(
+        lambda self, x: x * self.z * self.w,
+        X,
+        z=nn.Buffer(torch.full([4], 1j)),
+        w=nn.Parameter(torch.ones(4)),
+    )
     assert torch.equal(loaded(ep, dtype=torch.float64)(X.double()).imag, X.double())
     with pytest.raises(torchcask.UnsupportedError, match="different dtypes"):
         loaded(CASES["one_storage_two_dtypes"]()[0]).double()

@@ -50,7 +50,11 @@ def test_the_verifier_runs_on_save():
 
 
 def test_faulty_details_stop_load_exported_and_not_load():
-    for keys, value in [(("graphs", 0, "notes", 0, 0), 99), (("symbols",), {}), (("modules", 0, 0), 0)]:
+    for keys, value in [
+        (("graphs", 0, "notes", 0, 0), 99),
+        (("symbols",), {}),
+        (("modules", 0, 0), 0),
+    ]:
         assert torchcask.load(forged(mlp(), details=setting(*keys, to=value)))
         with pytest.raises(torchcask.InvalidError):
             torchcask.load_exported(forged(mlp(), details=setting(*keys, to=value)))

@@ -24,7 +24,11 @@ def test_the_module_is_one_that_torchscript_can_work_on():
     assert [n for n, _ in module.named_parameters()] == [n for n, _ in original.named_parameters()]
     torch.jit._serialization.save(module, file := io.BytesIO())
     file.seek(0)
-    for derived in (copy.deepcopy(module), torch.jit._serialization.load(file), script(nn.Sequential(module))):
+    for derived in (
+        copy.deepcopy(module),
+        torch.jit._serialization.load(file),
+        script(nn.Sequential(module)),
+    ):
         assert torch.equal(derived(x), original(x))
     torch.testing.assert_close(freeze(module)(x), original(x))
     module(x).sum().backward()
@@ -42,7 +46,11 @@ def test_training_flags_still_switch():
 def test_a_frozen_modules_weights_go_when_it_does(path):
     torchcask.save(freeze(trace(nn.Linear(4, 4).eval(), X)), path)
     module = torchcask.load(path)
-    constants = [n.t("value") for n in module.graph.nodes() if n.hasAttribute("value") and n.kindOf("value") == "t"]
+    constants = [
+        n.t("value")
+        for n in module.graph.nodes()
+        if n.hasAttribute("value") and n.kindOf("value") == "t"
+    ]
     storage = weakref.ref(constants[0].untyped_storage())
     del module, constants
     gc.collect()
@@ -53,7 +61,9 @@ def test_loads_from_several_threads():
     original, ((_, args),) = CASES["class_and_enum"]()
     data = saved(original)
     with ThreadPoolExecutor(6) as pool:
-        assert set(pool.map(lambda _: repr(torchcask.load(io.BytesIO(data))(*args)), range(30))) == {repr(original(*args))}
+        assert set(
+            pool.map(lambda _: repr(torchcask.load(io.BytesIO(data))(*args)), range(30))
+        ) == {repr(original(*args))}
 
 
 @pytest.mark.parametrize("encoding", ["json", "protobuf"])
@@ -119,8 +129,14 @@ def test_python_calls_and_hooks_are_refused_with_their_place(build, name):
 
 
 def test_a_native_class_is_refused_by_name():
-    module = script(net(Calls.forward, in_python=nn.Identity(), profile=torch.classes.profiling._ScriptProfile()))
-    with pytest.raises(torchcask.UnsupportedError, match=r"'profile'.*_ScriptProfile is a native class"):
+    module = script(
+        net(
+            Calls.forward, in_python=nn.Identity(), profile=torch.classes.profiling._ScriptProfile()
+        )
+    )
+    with pytest.raises(
+        torchcask.UnsupportedError, match=r"'profile'.*_ScriptProfile is a native class"
+    ):
         saved(module)
 
 

@@ -22,11 +22,19 @@ def test_script_comes_back_exactly(name, tmp_path):
     shapes = traced_shapes(original, method)
     want = script_behaviour(original, calls)
     for layout, encoding in FORMATS:
-        torchcask.save(module, path := tmp_path / f"{layout}-{encoding}", layout=layout, encoding=encoding)
+        torchcask.save(
+            module, path := tmp_path / f"{layout}-{encoding}", layout=layout, encoding=encoding
+        )
         plain, shaped = torchcask.load(path), torchcask.load(path, restore_shapes=True)
         assert isinstance(plain, torch.jit._script.ScriptModule)
-        assert [(n, m.training) for n, m in plain.named_modules(remove_duplicate=False) if hasattr(m, "training")] == [
-            (n, m.training) for n, m in module.named_modules(remove_duplicate=False) if hasattr(m, "training")
+        assert [
+            (n, m.training)
+            for n, m in plain.named_modules(remove_duplicate=False)
+            if hasattr(m, "training")
+        ] == [
+            (n, m.training)
+            for n, m in module.named_modules(remove_duplicate=False)
+            if hasattr(m, "training")
         ]
         if name.startswith("traced_"):
             assert traced_shapes(shaped, method) == shapes
@@ -41,8 +49,13 @@ def test_scripts_load_in_a_process_without_their_source(tmp_path):
     for name, build in scripts.CASES.items():
         module, calls = build()
         for layout, encoding in FORMATS:
-            torchcask.save(module, tmp_path / f"{name}.{layout}-{encoding}", layout=layout, encoding=encoding)
-        calls = [(method, [tuple(a) if isinstance(a, tuple) else a for a in args]) for method, args in calls]
+            torchcask.save(
+                module, tmp_path / f"{name}.{layout}-{encoding}", layout=layout, encoding=encoding
+            )
+        calls = [
+            (method, [tuple(a) if isinstance(a, tuple) else a for a in args])
+            for method, args in calls
+        ]
         torch.set_printoptions(precision=12)
         torch.save((calls, [repr(getattr(module, m)(*args)) for m, args in calls]), tmp_path / name)
     torch.set_printoptions(profile="default")

@@ -10,7 +10,10 @@ from torchcask.records.layouts import open_writer
 
 def records_of(data):
     with torchcask.open(io.BytesIO(data)) as archive:
-        return {name: b"".join(map(bytes, archive.reader.stream(name))) for name in archive.reader.records}
+        return {
+            name: b"".join(map(bytes, archive.reader.stream(name)))
+            for name in archive.reader.records
+        }
 
 
 def packed(records, layout="cask"):
@@ -36,7 +39,9 @@ def renamed(source, old, new):
     before, after = (json.dumps(text).encode() for text in (old, new))
     records = records_of(source if isinstance(source, bytes) else saved(source))
     assert any(before in data for data in records.values())
-    return packed({k: v.replace(before, after) if k.endswith(".json") else v for k, v in records.items()})
+    return packed(
+        {k: v.replace(before, after) if k.endswith(".json") else v for k, v in records.items()}
+    )
 
 
 def setting(*keys, to):

@@ -1,6 +1,7 @@
 """Real servers on loopback."""
 
 import contextlib
+import http.client
 import http.server
 import re
 import socket
@@ -69,6 +70,37 @@ def s3_server():
                     urllib.request.urlopen(urllib.request.Request(f"{url}/models", method="PUT"))
                     break
                 time.sleep(0.1)
-            yield {"endpoint_url": url, "key": "test", "secret": "test", "client_kwargs": {"region_name": "us-east-1"}}
+            yield {
+                "endpoint_url": url,
+                "key": "test",
+                "secret": "test",
+                "client_kwargs": {"region_name": "us-east-1"},
+            }
         finally:
             server.kill()
+
+
+@contextlib.contextmanager
+def counting_proxy(target):
+    """Passes requests on to a server of ours, and logs each one's method and bytes."""
+
+    class Handler(_Handler):
+        def do_GET(self):
+            with contextlib.closing(
+                http.client.HTTPConnection(target.removeprefix("http://"))
+            ) as link:
+                link.request(self.command, self.path, headers=dict(self.headers))
+                answer = link.getresponse()
+                body = answer.read()
+            self.server.log.append((self.command, len(body)))
+            self.send_response_only(answer.status)
+            for header in answer.getheaders():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+    with Files(None) as proxy:
+        proxy.RequestHandlerClass, proxy.url = Handler, proxy.url.rpartition("/")[0]
+        yield proxy

@@ -9,7 +9,11 @@ import torchcask
 from tests.cases.programs import net
 
 FORMATS = [
-    *((layout, encoding) for layout in ("cask", "zip", "zip-deflated", "directory") for encoding in ("json", "protobuf")),
+    *(
+        (layout, encoding)
+        for layout in ("cask", "zip", "zip-deflated", "directory")
+        for encoding in ("json", "protobuf")
+    ),
     ("protobuf", "protobuf"),
 ]
 LAYOUTS = ["cask", "zip", "zip-deflated", "directory", "protobuf"]
@@ -25,7 +29,9 @@ def mlp(width=4, seed=0):
     """Takes `[batch, 4]`."""
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(4, width), nn.ReLU(), nn.Linear(width, 2)).eval()
-    return torch.export.export(model, (torch.ones(3, 4),), dynamic_shapes=[{0: torch.export.Dim("batch", max=64)}])
+    return torch.export.export(
+        model, (torch.ones(3, 4),), dynamic_shapes=[{0: torch.export.Dim("batch", max=64)}]
+    )
 
 
 def saved(program, **options):

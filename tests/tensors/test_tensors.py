@@ -29,7 +29,9 @@ def test_every_dtype_comes_back_bit_for_bit():
     names = sorted(str(dtype).removeprefix("torch.") for dtype in dtypes)
     assert set(names) <= ITEM_SIZES.keys()
     raw = torch.randint(0, 256, (48,), dtype=torch.uint8)
-    tensors = {f"of_{n}": raw.clone().view(getattr(torch, n)) for n in names if not n.startswith("q")}
+    tensors = {
+        f"of_{n}": raw.clone().view(getattr(torch, n)) for n in names if not n.startswith("q")
+    }
     for name, tensor in loaded(holding(**tensors)).state_dict().items():
         assert tensor.dtype == tensors[name].dtype
         assert bytes(tensor.untyped_storage()) == bytes(raw.untyped_storage())
@@ -56,7 +58,9 @@ def test_quantized_tensors():
     dense = torch.randn(2, 3)
     tensors = {
         "whole": torch.quantize_per_tensor(dense, 0.1, 3, torch.quint8),
-        "channels": torch.quantize_per_channel(dense, torch.rand(2) + 0.1, torch.tensor([1, 2]), 0, torch.qint8),
+        "channels": torch.quantize_per_channel(
+            dense, torch.rand(2) + 0.1, torch.tensor([1, 2]), 0, torch.qint8
+        ),
     }
     for name, tensor in loaded(holding(**tensors)).state_dict().items():
         assert tensor.dtype == tensors[name].dtype
@@ -65,7 +69,11 @@ def test_quantized_tensors():
 
 def test_meta_weights_have_no_bytes_and_can_be_filled_later():
     with torch.device("meta"):
-        ep = export(lambda self, x: self.layer(x) + torch.ones(1, device=x.device), torch.ones(1000), layer=nn.Linear(1000, 1000))
+        ep = export(
+            lambda self, x: self.layer(x) + torch.ones(1, device=x.device),
+            torch.ones(1000),
+            layer=nn.Linear(1000, 1000),
+        )
     assert len(saved(ep)) < 10_000
     module, real = loaded(ep), nn.Linear(1000, 1000)
     assert module.layer.weight.is_meta
@@ -83,7 +91,11 @@ def test_memory_that_two_storages_share_stays_shared():
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("mmap", [False, True])
 def test_weights_come_back_aligned(path, layout, mmap):
-    torchcask.save(holding(a=torch.randn(9)[1:], b=torch.ones(3, dtype=torch.uint8), c=torch.randn(7)), path, layout=layout)
+    torchcask.save(
+        holding(a=torch.randn(9)[1:], b=torch.ones(3, dtype=torch.uint8), c=torch.randn(7)),
+        path,
+        layout=layout,
+    )
     assert [t.data_ptr() % 64 for t in torchcask.load(path, mmap=mmap).buffers()] == [0] * 3
 
 
@@ -131,8 +143,17 @@ def test_a_graph_that_reaches_dropped_bytes_is_refused(forward):
 def test_a_graph_that_addresses_only_kept_bytes_is_stored():
     block = torch.arange(12.0)
     programs = [
-        export(lambda self, x: self.part.as_strided([2], [2]) + x.as_strided([1], [1]), torch.ones(1), part=nn.Buffer(block[4:8])),
-        export(lambda self, x: self.part.as_strided([4], [1], 0), torch.ones(1), part=nn.Buffer(block[4:8]), whole=nn.Buffer(block)),
+        export(
+            lambda self, x: self.part.as_strided([2], [2]) + x.as_strided([1], [1]),
+            torch.ones(1),
+            part=nn.Buffer(block[4:8]),
+        ),
+        export(
+            lambda self, x: self.part.as_strided([4], [1], 0),
+            torch.ones(1),
+            part=nn.Buffer(block[4:8]),
+            whole=nn.Buffer(block),
+        ),
     ]
     for ep in programs:
         for module in both(ep):
@@ -152,11 +173,17 @@ def test_a_missing_subclass_is_named_and_not_imported(path):
 
 
 @pytest.mark.tools
-@pytest.mark.parametrize(("config", "allow"), [("Int8WeightOnlyConfig", []), ("Int8DynamicActivationInt8WeightConfig", ["torchao"])])
+@pytest.mark.parametrize(
+    ("config", "allow"),
+    [("Int8WeightOnlyConfig", []), ("Int8DynamicActivationInt8WeightConfig", ["torchao"])],
+)
 def test_a_torchao_model(path, config, allow):
     from torchao import quantization
 
-    model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)).eval(), torch.randn(32, 64)
+    model, x = (
+        nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)).eval(),
+        torch.randn(32, 64),
+    )
     quantization.quantize_(model, getattr(quantization, config)())
     ep = torch.export.export(model, (x,))
     torchcask.save(ep, path)
@@ -166,7 +193,8 @@ def test_a_torchao_model(path, config, allow):
         import torch, torchao.quantization, torchcask
         x, want = torch.load(sys.argv[2])
         file, allow = sys.argv[1], sys.argv[3:]
-        for module in torchcask.load(file, allow=allow), torchcask.load_exported(file, allow=allow).module():
+        exported = torchcask.load_exported(file, allow=allow)
+        for module in torchcask.load(file, allow=allow), exported.module():
             print(torch.equal(module(x), want), type(module.get_parameter("0.weight")).__name__)
     """
     expected = ["True", type(model[0].weight).__name__] * 2
@@ -198,7 +226,12 @@ def test_a_slice_reads_and_checks_only_its_own_chunks():
 
 
 CUBE = torch.randn(40, 70, 90).permute(1, 0, 2)[1:, ::2]
-index = st.integers(-19, 19) | st.builds(slice, st.none() | st.integers(-99, 99), st.none() | st.integers(-99, 99), st.none() | st.integers(1, 50))
+index = st.integers(-19, 19) | st.builds(
+    slice,
+    st.none() | st.integers(-99, 99),
+    st.none() | st.integers(-99, 99),
+    st.none() | st.integers(1, 50),
+)
 
 
 @pytest.mark.parametrize("layout", ["cask", "zip-deflated"])
@@ -226,7 +259,14 @@ def test_streaming_to_a_device_fills_it_block_by_block(layout):
 
 
 def test_metadata_is_json_or_refused(path):
-    metadata = {"name": "größe", "steps": 10**20, "lr": 1e-3, "one": 1.0, "tags": ["a", None, True], "a/b": {"%2F": []}}
+    metadata = {
+        "name": "größe",
+        "steps": 10**20,
+        "lr": 1e-3,
+        "one": 1.0,
+        "tags": ["a", None, True],
+        "a/b": {"%2F": []},
+    }
     for encoding in ("json", "protobuf"):
         torchcask.save(mlp(), path, metadata=metadata, encoding=encoding)
         assert repr(torchcask.open(path).metadata) == repr(metadata)

@@ -146,8 +146,11 @@ class Archive:
         data = self.reader.read_metadata(record)
         if self.encoding == "json":
             return json.decode(data, kind, f"record {record!r}")
+        from torchcask.codecs.protobuf.message import GRAPH_RECORD, with_graph
         from torchcask.codecs.protobuf.models import decode
 
+        if self.layout == "protobuf" and record == program_record(0, self.encoding):
+            data = with_graph(data, self.reader.read_metadata(GRAPH_RECORD))
         return decode(data, kind, f"record {record!r}")
 
     def _verify_storages(self) -> None:

@@ -56,28 +56,32 @@ def write_contents(
     progress: Progress | None = None,
 ) -> None:
     verify_contents(contents)
-    metadata = _encode(contents, encoding)
-    sizes = {index: contents.manifest.storages[index].size for index in contents.storages}
-    frames: dict[int, bytes] = {}
+    manifest, metadata = contents.manifest, _encode(contents, encoding)
+    # The metadata goes last, beside the index: a remote reader gets all of it in one request.
+    records: dict[str, bytes | int] = {storage_record(i): i for i in contents.storages}
+    records |= metadata
     if layout == "protobuf":
-        from torchcask.codecs.protobuf.initializers import initializer_frames
+        from torchcask.codecs.protobuf.message import arrange
 
-        frames = initializer_frames(contents.manifest, contents.programs[0])
-        parts = [*sizes.values(), *map(len, [*metadata.values(), *frames.values()])]
-        # The index takes under 100 bytes for each record, and 11 for each chunk.
-        if (total := sum(size + 100 + size // CHUNK * 11 for size in parts)) > _LARGEST_MESSAGE:
-            raise UnsupportedError(
-                f"one protobuf message holds 2 GiB, and this program takes {total:,} bytes. Use "
-                "the layout 'cask', 'zip', 'zip-deflated' or 'directory', in either encoding."
-            )
+        records = arrange(manifest, contents.programs[0], metadata)
+    sizes = [manifest.storages[v].size if isinstance(v, int) else len(v) for v in records.values()]
+    if layout == "protobuf":
+        _check_message_size(sizes)
     with open_writer(dest, layout, options) as writer:
-        for index, blocks in contents.storages.items():
-            if index in frames:
-                writer.write(f"frames/{index}", len(frames[index]), [frames[index]])
-            writer.write(storage_record(index), sizes[index], blocks(), progress)
-        # Last, beside the index: a remote reader gets them all in one request.
-        for name, data in metadata.items():
-            writer.write(name, len(data), [data])
+        for (name, value), size in zip(records.items(), sizes, strict=True):
+            if isinstance(value, int):
+                writer.write(name, size, contents.storages[value](), progress)
+            else:
+                writer.write(name, size, [value])
+
+
+def _check_message_size(records: list[int]) -> None:
+    # The index takes under 100 bytes for each record, and 11 for each chunk.
+    if (total := sum(size + 100 + size // CHUNK * 11 for size in records)) > _LARGEST_MESSAGE:
+        raise UnsupportedError(
+            f"one protobuf message holds 2 GiB, and this program takes {total:,} bytes. Use the "
+            "layout 'cask', 'zip', 'zip-deflated' or 'directory', in either encoding."
+        )
 
 
 def _encode(contents: Contents, encoding: str) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""What differs between two files, whatever their layouts. Versions and source places do not count."""
+"""What differs between two files. Layouts, versions and source places do not count."""
 
 import difflib
 import itertools
@@ -22,7 +22,7 @@ _MOST_LINES = 200
 
 
 def differences(old: Archive, new: Archive, progress: Progress) -> Iterator[str]:
-    yield from _titled("metadata", _changed_lines(*(_metadata_lines(each) for each in (old, new))))
+    yield from _titled("metadata", _changed_lines(_metadata_lines(old), _metadata_lines(new)))
     for name in {**dict.fromkeys(old.programs), **dict.fromkeys(new.programs)}:
         if name in old.programs and name in new.programs:
             yield from _program_differences(name, old.programs[name], new.programs[name])
@@ -73,7 +73,8 @@ def _weight_differences(old: Archive, new: Archive, progress: Progress) -> Itera
     for name in before | after:
         if name not in before or name not in after:
             facts = (before.get(name) or after[name])[1]
-            yield f"{name}: {'removed' if name in before else 'added'}, {facts['dtype']}{facts['shape']}"
+            change = "removed" if name in before else "added"
+            yield f"{name}: {change}, {facts['dtype']}{facts['shape']}"
             continue
         (one, was), (other, now) = before[name], after[name]
         keys = ("role", "dtype", "shape", "device", "tied_to", "shares_memory_with")

@@ -75,7 +75,8 @@ def _exported(name: str, program: p.Program, details: Details | None) -> Iterato
             () if path else program.outputs, getattr(graph.output, "items", ()), strict=False
         ):
             if output.role != "user":
-                yield f"    # {spell_argument(result)}: {output.role.replace('_', ' ')} {output.target or ''}"
+                role = output.role.replace("_", " ")
+                yield f"    # {spell_argument(result)}: {role} {output.target or ''}"
         yield f"    return {spell_argument(graph.output)}"
         yield ""
 

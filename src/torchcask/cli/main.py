@@ -159,7 +159,8 @@ def convert(
     layout: Annotated[
         str | None,
         typer.Option(
-            help="cask, zip, zip-deflated, directory, protobuf, pt2 or safetensors. Left out, it follows DEST's suffix."
+            help="cask, zip, zip-deflated, directory, protobuf, pt2 or safetensors. "
+            "Left out, it follows DEST's suffix."
         ),
     ] = None,
     encoding: Annotated[str | None, typer.Option(help="json or protobuf.")] = None,

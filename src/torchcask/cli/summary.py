@@ -169,7 +169,8 @@ def summary_lines(summary: dict[str, Any], all_weights: bool) -> Iterator[str]:
     yield "  saved by torchcask {torchcask_version} with torch {torch_version}".format(**summary)
     for name, program in summary["programs"].items():
         yield ""
-        yield f"program {name} ({'exported' if program['kind'] == 'export' else 'TorchScript'}, {program['nodes']:,} nodes)"
+        kind = "exported" if program["kind"] == "export" else "TorchScript"
+        yield f"program {name} ({kind}, {program['nodes']:,} nodes)"
         yield from program_lines(program)
         yield from _wrapped(
             "operators", [f"{op} {count}" for op, count in program["operators"].items()]
@@ -240,14 +241,18 @@ def _weight_lines(weights: list[dict[str, Any]], total: int, all_weights: bool) 
             for w in weights
         ]
     else:
-        rows = [
-            (module, f"{len(own)} tensor{'s' * (len(own) > 1)}", "/".join(sorted({w["dtype"] for w in own})), byte_size(sum(w["bytes"] for w in own)))
-            for module, own in _by_module(weights).items()
-        ]  # fmt: skip
+        rows = [_module_row(module, own) for module, own in _by_module(weights).items()]
     yield from table(rows, right=[3])
     for weight in weights:
         if other := weight["tied_to"] or weight["shares_memory_with"]:
-            yield f"  {weight['name']} {'is tied to' if weight['tied_to'] else 'shares memory with'} {other}"
+            link = "is tied to" if weight["tied_to"] else "shares memory with"
+            yield f"  {weight['name']} {link} {other}"
+
+
+def _module_row(module: str, own: list[dict[str, Any]]) -> tuple[str, str, str, str]:
+    count = f"{len(own)} tensor{'s' * (len(own) > 1)}"
+    dtypes = "/".join(sorted({weight["dtype"] for weight in own}))
+    return module, count, dtypes, byte_size(sum(weight["bytes"] for weight in own))
 
 
 def _by_module(weights: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:

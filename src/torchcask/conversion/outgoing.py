@@ -117,7 +117,7 @@ def _pt2(archive: Archive, path: str, name: str | None, allow: Iterable[str]) ->
         for node in module.graph.nodes:
             if node.target in ORIGINALS:
                 raise UnsupportedError(
-                    f"{ORIGINALS[node.target].name} runs here only through torchcask. Keep the cask."
+                    f"{ORIGINALS[node.target].name} runs only through torchcask. Keep the cask."
                 )
     for tensors in (ep.state_dict, ep.constants):  # it would store the bytes and drop the flags
         for key, tensor in tensors.items():
@@ -189,9 +189,8 @@ def _under_stored_names(trees: list[p.Tree]) -> Iterator[None]:
             cls, text = node_type(tree)[0], json.dumps(decode_context(tree.context))
             known = pytree.SUPPORTED_SERIALIZED_TYPES.get(cls)
             if known is None or known.serialized_type_name != tree.registered_as:
-                added[cls] = pytree._SerializeNodeDef(
-                    cls, tree.registered_as, lambda _, t=text: t, None
-                )  # type: ignore[misc]
+                dump: Any = lambda _, text=text: text  # noqa: E731
+                added[cls] = pytree._SerializeNodeDef(cls, tree.registered_as, dump, None)
     pytree.SUPPORTED_SERIALIZED_TYPES.update(added)
     try:
         yield

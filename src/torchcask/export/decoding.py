@@ -128,7 +128,10 @@ def _assemble(
         signature,
         state,
         ranges,
-        [ModuleCallEntry(path, stored and decode_convention(stored)) for path, stored in calls],
+        [
+            ModuleCallEntry(path, decode_convention(stored) if stored else None)
+            for path, stored in calls
+        ],
         constants=constants,
         verifiers=[verifier_for(details.dialect)],
     )

@@ -92,11 +92,10 @@ def _encode_signature(
     ep: ExportedProgram, symbols: SymbolEncoder
 ) -> tuple[tuple[p.Input, ...], tuple[p.Output, ...]]:
     placeholders = ep.graph.find_nodes(op="placeholder")
-    results = ep.graph.output_node().args[0]
+    results: Any = ep.graph.output_node().args[0]
     signature = ep.graph_signature
-    if len(placeholders) != len(signature.input_specs) or len(results) != len(
-        signature.output_specs
-    ):  # type: ignore[arg-type]
+    counts = len(signature.input_specs), len(signature.output_specs)
+    if (len(placeholders), len(results)) != counts:
         raise UnsupportedError("its graph was edited, and its signature was not. Make them agree.")
     inputs = []
     for node, spec in zip(placeholders, signature.input_specs, strict=True):
@@ -107,7 +106,7 @@ def _encode_signature(
                 stored = encode_input(spec, encode_type(value, symbols))
         inputs.append(stored)
     outputs = []
-    for result, output in zip(results, signature.output_specs, strict=True):  # type: ignore[arg-type]
+    for result, output in zip(results, signature.output_specs, strict=True):
         value = result.meta.get("val") if isinstance(result, torch.fx.Node) else result
         try:
             outputs.append(encode_output(output, encode_type(value, symbols)))

@@ -52,7 +52,9 @@ def without_bases(sources: Sequence[str], inputs: Sequence[Any]) -> list[str]:
     spellings: dict[str, str] = {}
     for at, value in enumerate(inputs):
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            numbers = {f"size()[{dim}]": size for dim, size in enumerate(value.shape)}
+            numbers: dict[str, Any] = {
+                f"size()[{dim}]": size for dim, size in enumerate(value.shape)
+            }
             numbers |= {f"stride()[{dim}]": step for dim, step in enumerate(value.stride())}
             numbers["storage_offset()"] = value.storage_offset()
             for what, number in numbers.items():
@@ -100,7 +102,7 @@ def _is_path(text: str) -> bool:
         return False
 
 
-def _path(node: ast.expr) -> list[object]:
+def _path(node: ast.expr) -> list[Any]:
     """`L['x'].mask[0]` as `['x', 'mask', 0]`."""
     match node:
         case ast.Name("L"):
@@ -124,30 +126,20 @@ class _Parser:
         if root in names:
             at = names.index(str(root))
         elif root == "flat_args":
-            return range(self._convention.inputs.count_leaves()).index(path[0])  # type: ignore[arg-type]
+            return range(self._convention.inputs.count_leaves()).index(path[0])
         elif isinstance(key := path.pop(0), str):  # one of a `**root`
             at = names.index(key, positional)
         else:  # one of a `*root`
-            at = (
-                names.index(name)
-                if (name := f"{root}_{key}") in names
-                else range(positional).index(key)
-            )  # type: ignore[arg-type]
-        start, tree = (
-            sum(t.count_leaves() for _, t in self._parameters[:at]),
-            self._parameters[at][1],
-        )
+            name = f"{root}_{key}"
+            at = names.index(name) if name in names else range(positional).index(key)
+        start = sum(before.count_leaves() for _, before in self._parameters[:at])
+        tree = self._parameters[at][1]
         for key in path:
             keys = keys_of(tree)
-            at = (
-                keys.index(key)
-                if key in keys or "dict" in tree.kind
-                else range(len(keys)).index(key)
-            )  # type: ignore[arg-type]
-            start, tree = (
-                start + sum(t.count_leaves() for t in tree.children[:at]),
-                tree.children[at],
-            )
+            by_name = key in keys or "dict" in tree.kind
+            at = (keys if by_name else range(len(keys))).index(key)
+            start += sum(before.count_leaves() for before in tree.children[:at])
+            tree = tree.children[at]
         if tree.kind != "leaf":
             raise ValueError
         return start
@@ -172,7 +164,8 @@ class _Parser:
             case ast.BinOp(left, ast.Add() | ast.Mult() as op, right):
                 chain = [right]
                 while isinstance(left, ast.BinOp) and type(left.op) is type(op):
-                    left, chain = left.left, [left.right, *chain]
+                    chain.insert(0, left.right)
+                    left = left.left
                 return call(_OPERATORS[type(op)], left, *chain)
             case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
                 return call(_OPERATORS[type(operator)], left, right)
@@ -190,6 +183,6 @@ class _Parser:
             case ast.Call(ast.Attribute(source, "storage_offset"), [], []):
                 return Probe(self._input(source), "storage_offset")
             case ast.Call(function, args, []):
-                name = _FUNCTIONS[ast.unparse(function)]
-                return call("round_to" if name == "round" and len(args) == 2 else name, *args)
+                known = _FUNCTIONS[ast.unparse(function)]
+                return call("round_to" if known == "round" and len(args) == 2 else known, *args)
         return Probe(self._input(node), "value")

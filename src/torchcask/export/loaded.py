@@ -1,4 +1,4 @@
-"""The `ExportedProgram` that we return: torch's, but it enforces its guards without example inputs."""
+"""The `ExportedProgram` that we return: torch's, but it enforces its guards without examples."""
 
 import copy
 import functools
@@ -40,7 +40,7 @@ class LoadedProgram(ExportedProgram):
         return module
 
     def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
-        plain = copy.copy(self)
+        plain: Any = copy.copy(self)
         plain.__class__ = ExportedProgram
         _name_sources(plain)
         return self._adopt(plain.run_decompositions(*args, **kwargs))
@@ -112,7 +112,7 @@ class _Guards(torch.nn.Module):
 @functools.cache
 def verifier_for(dialect: str) -> Any:
     """torch's verifier for the dialect, which also accepts the types that have a handler."""
-    base = verifier.Verifier if dialect == "ATEN" else verifier.TrainingIRVerifier
+    base: Any = verifier.Verifier if dialect == "ATEN" else verifier.TrainingIRVerifier
 
     def allowed_op_types(self: Any) -> tuple[type, ...]:
         return (*base.allowed_op_types(self), *(each.op_type for each in HANDLERS.values()))

@@ -58,17 +58,16 @@ def decode_port(port: p.Port) -> Any:
 
 
 def encode_input(spec: gs.InputSpec, stored_type: p.Type | None) -> p.Input:
-    port = encode_port(spec.arg)
-    role: Any = (
-        "transient"
-        if spec.kind == gs.InputKind.BUFFER and not spec.persistent
-        else _NAMES[spec.kind]
+    port, role = encode_port(spec.arg), _NAMES[spec.kind]
+    if role == "buffer":
+        return p.Input("buffer" if spec.persistent else "transient", port, spec.target)
+    return p.Input(
+        role, port, spec.target, stored_type if role == "user" else None, spec.persistent
     )
-    return p.Input(role, port, spec.target, stored_type if role == "user" else None)
 
 
 def decode_input(stored: p.Input) -> gs.InputSpec:
-    persistent = {"buffer": True, "transient": False}.get(stored.role)
+    persistent = {"buffer": True, "transient": False}.get(stored.role, stored.persistent)
     return gs.InputSpec(_INPUTS[stored.role], decode_port(stored.port), stored.target, persistent)
 
 

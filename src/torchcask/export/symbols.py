@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import sympy
 import torch
@@ -24,7 +24,7 @@ from torchcask.schema.expressions import MATH_FUNCTIONS, UNDEFINED, Call, Expres
 from torchcask.schema.program import Range
 
 # fmt: off
-_TORCH_FUNCTIONS = {
+_TORCH_NAMES = {
     "min": "Min", "max": "Max", "identity": "Identity", "natural_pow": "PowByNatural",
     "float_pow": "FloatPow", "div": "FloatTrueDiv", "int_div": "IntTrueDiv", "floordiv": "FloorDiv",
     "exact_div": "CleanDiv", "mod": "PythonMod", "natural_mod": "Mod",
@@ -40,7 +40,7 @@ _CLASSES: dict[str, Any] = {
     "add": sympy.Add, "mul": sympy.Mul, "pow": sympy.Pow, "abs": sympy.Abs,
     "fraction": sympy.Rational, "eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le,
     "gt": sympy.Gt, "ge": sympy.Ge, "not": sympy.Not, "and": sympy.And, "or": sympy.Or,
-    **{name: getattr(functions, c) for name, c in _TORCH_FUNCTIONS.items() if hasattr(functions, c)},
+    **{ours: getattr(functions, c) for ours, c in _TORCH_NAMES.items() if hasattr(functions, c)},
 }
 FUNCTION_NAMES = {cls: name for name, cls in _CLASSES.items()} | {
     sympy.Min: "min", sympy.Max: "max", sympy.Mod: "mod", sympy.floor: "floor",
@@ -56,6 +56,12 @@ def _encode_number(value: Any) -> Number:
         return int(value)
     is_float = isinstance(value, float | sympy.Float) and math.isfinite(value)
     return encode_float(float(value)) if is_float else None
+
+
+def sign_of(assumptions: Mapping[Any, Any]) -> Literal["positive", "nonnegative", "any"]:
+    if assumptions.get("positive"):
+        return "positive"
+    return "nonnegative" if assumptions.get("nonnegative") else "any"
 
 
 def _decode_bounds(lower: Number, upper: Number, is_float: bool) -> Any:
@@ -123,13 +129,9 @@ class SymbolEncoder:
             bounds = env.var_to_range.get(symbol, constraints.get(symbol))
             found[name] = Symbol(
                 "int" if symbol.is_integer else "float",
-                "positive"
-                if symbol.is_positive
-                else "nonnegative"
-                if symbol.is_nonnegative
-                else "any",
-                bounds and _encode_number(bounds.lower),
-                bounds and _encode_number(bounds.upper),
+                sign_of(symbol.assumptions0),
+                _encode_number(bounds and bounds.lower),
+                _encode_number(bounds and bounds.upper),
                 _encode_number(compat.symbol_hints(env).get(symbol)),
                 symbol in compat.size_like(env),
             )

@@ -25,7 +25,7 @@ class TorchZip:
         self.paths = [
             path.removeprefix(self._root) for path in members.infos if path.startswith(self._root)
         ]
-        if "byteorder" in self.paths and self.read("byteorder") != b"little":
+        if "byteorder" in self.paths and self.read_metadata("byteorder") != b"little":
             raise UnsupportedError("it is big-endian. Load and save it with torch on this machine.")
 
     def read(self, path: str) -> memoryview:

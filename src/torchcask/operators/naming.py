@@ -55,6 +55,7 @@ _REGISTERED_BY = {
     "onnx": "torch.onnx.ops",
     "onnx_symbolic": "torch.onnx.ops",
     "torch_attn": "torch.nn.attention.varlen",
+    "torch_nn": "torch.nn.modules.linear_cross_entropy",
     "higher_order": "torch._higher_order_ops",
 }
 # These refer by number to code that lives in the exporting process.

@@ -69,8 +69,8 @@ def _summed(
 ) -> Iterator[memoryview]:
     """Passes the blocks on, and adds the checksum of each chunk to `sums`."""
     running, done = xxh3_64(), 0
-    for block in map(memoryview, blocks):
-        rest = block
+    for given in blocks:
+        rest = block = memoryview(given)
         while rest:
             room = CHUNK - done % CHUNK
             part, rest = rest[:room], rest[room:]

@@ -30,7 +30,7 @@ def is_url(text: str) -> bool:
 
 def display_name(location: Location) -> str:
     """What messages call the file."""
-    if isinstance(location, bytes) and (b"\0" in location or len(location) > 4096):
+    if isinstance(location, bytes) and (0 in location or len(location) > 4096):
         raise UsageError("expected a path or a URL. Bytes in memory go in an io.BytesIO.")
     if not isinstance(location, str | bytes | os.PathLike):
         name = getattr(location, "name", None)

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import time
 from collections.abc import Iterator
+from typing import cast
 
 from torchcask.errors import AccessError
 
@@ -43,11 +44,9 @@ class PageChooser:
         self._count += 1
         huge = (self._cost[True] <= self._cost[False]) == bool(self._count % _RETRY)
         if huge:
-            low = start - start % _HUGE_PAGE
+            low, end = start - start % _HUGE_PAGE, start + size + -(start + size) % _HUGE_PAGE
             with contextlib.suppress(AttributeError, OSError):  # this system has none
-                arena.obj.madvise(
-                    mmap.MADV_HUGEPAGE, low, start + size - low + -(start + size) % _HUGE_PAGE
-                )  # type: ignore[attr-defined]
+                cast(mmap.mmap, arena.obj).madvise(mmap.MADV_HUGEPAGE, low, end - low)
         began = time.thread_time()
         yield
         if size >= 2 * _HUGE_PAGE:

@@ -27,7 +27,7 @@ class LoadedModule(nn.Module):
         for name in plan.runners.keys() & self._modules.keys():
             # `model.encoder` is both a program and a submodule: calling the one runs the other.
             vars(self._modules[name])["forward"] = _Method(self, name)
-        self.register_load_state_dict_post_hook(_after_load_state_dict)
+        self.register_load_state_dict_post_hook(_after_load_state_dict)  # type: ignore[no-untyped-call]
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return _run(self, "forward", args, kwargs)
@@ -45,8 +45,8 @@ class LoadedModule(nn.Module):
         method.__name__ = name
         return types.MethodType(method, self)
 
-    def __dir__(self) -> Iterable[str]:  # type: ignore[override]
-        return sorted({*super().__dir__(), *self._torchcask.runners})
+    def __dir__(self) -> Iterable[str]:
+        return sorted({*super().__dir__(), *self._torchcask.runners})  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"programs: {', '.join(self._torchcask.runners)}"
@@ -71,7 +71,7 @@ class LoadedModule(nn.Module):
         from torchcask.runtime.moves import Move
 
         move = Move(self._torchcask, self._torchcask.slots.get(self), fn)
-        super()._apply(move.convert, recurse)
+        super()._apply(move.convert, recurse)  # type: ignore[no-untyped-call]
         self._torchcask = move.finish(self)
         return self
 
@@ -89,7 +89,7 @@ class LoadedModule(nn.Module):
         # A Parameter's own copy would part it from the others on its storage.
         memo |= shared_copies(self._torchcask.slots.get(self), memo)
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
         return twin
 
 

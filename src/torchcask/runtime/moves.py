@@ -84,9 +84,9 @@ def _check_constants(plan: Plan, tensors: Sequence[Tensor], dtypes: Mapping[str,
         is_data = (
             weight.role in ("constant", "embedded") and _is_plain(tensor) and not tensor.is_meta
         )
-        if is_data and old in dtypes and not is_widening(old, dtypes[old]):
-            if (tensor.to(decode_dtype(dtypes[old])).isinf() != tensor.isinf()).any():
-                raise refusal(old, dtypes[old], f"the constant {weight.name!r} would overflow")
+        narrows = is_data and old in dtypes and not is_widening(old, dtypes[old])
+        if narrows and (tensor.to(decode_dtype(dtypes[old])).isinf() != tensor.isinf()).any():
+            raise refusal(old, dtypes[old], f"the constant {weight.name!r} would overflow")
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -208,7 +208,7 @@ def _assigned_dtypes(
             if found.setdefault(stored, dtype) != dtype or not (castable or dtype == old.dtype):
                 raise UsageError(
                     f"{weight.name!r} would be {dtype}, unlike what the graph or the other "
-                    f"{stored} weights use. Give them all one float dtype, or leave out assign=True."
+                    f"{stored} weights use. Give them one float dtype, or leave out assign=True."
                 )
     dtypes = plan.dtypes | {stored: encode_dtype(dtype) for stored, dtype in found.items()}
     return {old: new for old, new in dtypes.items() if old != new}, casts

@@ -118,7 +118,12 @@ def _may_be_float(value: p.Type | None) -> bool:
     )
 
 
-_INTEGER_ARITHMETIC = ["add", "sub", "mul", "remainder", "fmod", "floor_divide", "clamp", "clamp_min", "clamp_max", "eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "cumsum", "sum", "view", "reshape", "slice", "select", "unsqueeze", "squeeze", "expand", "arange", "clone", "bitwise_and", "bitwise_or", "bitwise_xor", "__and__", "__or__", "__xor__", "to", "_to_copy"]
+_INTEGER_ARITHMETIC = (
+    "add", "sub", "mul", "remainder", "fmod", "floor_divide", "clamp", "clamp_min", "clamp_max",
+    "eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "cumsum", "sum", "view", "reshape",
+    "slice", "select", "unsqueeze", "squeeze", "expand", "arange", "clone", "bitwise_and",
+    "bitwise_or", "bitwise_xor", "__and__", "__or__", "__xor__", "to", "_to_copy",
+)  # fmt: skip
 
 
 def _is_whole(name: str, found: list[Argument], whole: set[str]) -> bool:

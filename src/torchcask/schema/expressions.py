@@ -189,6 +189,8 @@ def spell(
             return f"not {part(arg)}"
         case Call("where", (condition, yes, no)):
             return f"{part(yes)} if {part(condition)} else {part(no)}"
+        case Call("add", (int(offset), rest)) if names is None and type(offset) is int:
+            return f"{part(rest)} {'-' if offset < 0 else '+'} {abs(offset)}"  # sympy puts it first
         case Call(name, args) if name in _INFIX:
             return f" {_INFIX[name]} ".join(map(part, args))
         case Call(name, args):

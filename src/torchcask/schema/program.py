@@ -184,6 +184,7 @@ class Input(Row, frozen=True):
     port: Port
     target: str | None = None  # the weight
     type: Type | None = None  # of a user's input
+    persistent: bool | None = None  # strict export leaves it on a constant, where it does nothing
 
     @property
     def is_weight(self) -> bool:

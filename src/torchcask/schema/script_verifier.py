@@ -31,7 +31,7 @@ _NOTHING = ScriptType("None")
 _ITEM_COUNTS = {"List": 1, "Optional": 1, "Future": 1, "Enum": 1, "Dict": 2}
 
 
-class _References(Container[object]):
+class _References(Container[str]):
     def __init__(self, script: Script, tensors: int, objects: int) -> None:
         self._script, self._counts = script, {"tensor": tensors, "object": objects}
 

@@ -36,12 +36,12 @@ def link_script(script: Script, policy: Policy) -> list[Target]:
         kind = stored.name.partition(".")[0]
         policy.check_name(stored)
         # TorchScript has overloads that `torch.ops` does not show, such as those on lists.
-        unchanged = stored.schema in map(str, C._jit_get_schemas_for_operator(kind))
+        schemas: list[str | None] = list(map(str, C._jit_get_schemas_for_operator(kind)))
+        unchanged = stored.schema in schemas or (stored.namespace, stored.schema) == ("prim", None)
         is_plain = stored.namespace in ("aten", "prim") and not checked_twin(stored.name, None)
-        if is_plain and (unchanged or (stored.schema is None and stored.namespace == "prim")):
-            if not linker.upgrades(stored):
-                targets.append(Target(kind, stored.schema))
-                continue
+        if is_plain and unchanged and not linker.upgrades(stored):
+            targets.append(Target(kind, stored.schema))
+            continue
         link = linker.link(stored, functools.partial(_given, script, index))
         op, running = link.op, link.running
         if not isinstance(op, torch._ops.OpOverload):

@@ -9,7 +9,7 @@ import itertools
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 
@@ -251,7 +251,7 @@ class TypeDecoder:
     def _enum(self, index: int, stored: ScriptType) -> Any:
         name = _unique(stored)
         members = {member: decode_argument(value) for member, value in stored.constants.items()}
-        cls: Any = enum.Enum(name.rpartition(".")[2], members)  # type: ignore[misc]
+        cls = cast("Any", enum.Enum)(name.rpartition(".")[2], members)
         cls._jit_override_qualname = name
         jit_type = C.EnumType(name, self._type(stored.items[0]), list(cls))
         real = find_class(_python_name(stored), enum.Enum)

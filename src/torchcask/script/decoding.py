@@ -105,7 +105,7 @@ class _Builder:
         """Makes the types, and gives their methods their bodies before anything can call them."""
         script = self._script
         self._types = self._decoder.declare_all()
-        shapes = self._shapes and ShapeDecoder(self._shapes, self._devices)
+        shapes = ShapeDecoder(self._shapes, self._devices) if self._shapes else None
         bodies = BodyDecoder(script.operators, self._targets, self._types, self._value, shapes)
         rows = iter(self._shapes.methods if self._shapes else ())
         for index, (stored, jit_type) in enumerate(zip(script.types, self._types, strict=True)):

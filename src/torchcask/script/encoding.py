@@ -68,8 +68,8 @@ def _check_addressing(script: Script, trimmed: list[str]) -> None:
     for operator in script.operators if trimmed else ():
         if addresses_storage(operator.name):
             raise UnsupportedError(
-                f"{operator.name} could address the storage of weight {trimmed[0]!r}, of which only "
-                "the bytes that weights see are stored. Clone that weight."
+                f"{operator.name} could address the storage of weight {trimmed[0]!r}, of which "
+                "only the bytes that weights see are stored. Clone that weight."
             )
 
 
@@ -98,9 +98,9 @@ class _Bodies:
     def _block(self, block: Any, numbers: dict[int, int]) -> Block:
         inputs, statements = self._define(block.inputs(), numbers), []
         for node in block.nodes():
-            if node.kind() == "prim::Constant" and node.output().type().kind() == "FunctionType":
-                if not node.hasUses():
-                    continue
+            is_unused = node.kind() == "prim::Constant" and not node.hasUses()
+            if is_unused and node.output().type().kind() == "FunctionType":  # it was inlined
+                continue
             try:
                 statements.append(self._statement(node, numbers))
             except CaskError as error:
@@ -112,9 +112,10 @@ class _Bodies:
     def _statement(self, node: Any, numbers: dict[int, int]) -> Statement:
         kind = node.kind().replace(_KEPT_CALL, "prim::CallMethod")
         if kind in ("prim::PythonOp", "prim::IgnoredPythonOp"):
+            function = node.pyname() if kind == "prim::PythonOp" else ""
             raise UnsupportedError(
-                f"it calls the Python function {node.pyname() if kind == 'prim::PythonOp' else ''!r}"
-                f"{_defined_at(node)}. Script that function, or make it a torch.library operator."
+                f"it calls the Python function {function!r}{_defined_at(node)}. Script that "
+                "function, or make it a torch.library operator."
             )
         inputs = tuple(numbers[value.unique()] for value in node.inputs())
         outputs = self._define(node.outputs(), numbers)

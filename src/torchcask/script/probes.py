@@ -34,7 +34,7 @@ class Probe(NamedTuple):
         return C._jit_interpret_graph(graph, () if self.owner is None else (self.owner,))
 
     def address(self, any_class: Any) -> int:
-        """What tells one mutable value from another. `prim::id` takes only objects, by its schema."""
+        """Tells one mutable value from another. `prim::id` takes only objects, by its schema."""
         return int(
             self.then("prim::unchecked_cast", any_class).then("prim::id", C.IntType.get()).read()
         )

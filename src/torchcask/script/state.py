@@ -39,12 +39,14 @@ class StateEncoder:
             return self._seen[address]
         _refuse_hooks(wrapper, module, path)
         children = dict(C.ModuleDict(module).items())
+        wrappers = dict(getattr(wrapper, "_modules", {}).items())
         roles: dict[str, Any] = {name: "parameter" for name, _ in C.ParameterDict(module).items()}
         roles |= {name: "buffer" for name, _ in C.BufferDict(module).items()}
         concrete = C.ConcreteModuleType.from_jit_type(module._type())
         types = {name: jit_type for name, (jit_type, _) in concrete.get_attributes().items()}
         slots = [(name, types[name]) for name in (*roles, *sorted(types.keys() - roles.keys()))]
-        fields, values = [], []
+        fields: list[Field] = []
+        values: list[Argument] = []
         for name, jit_type in slots + [
             (name, each.jit_type) for name, each in concrete.get_modules()
         ]:
@@ -52,10 +54,7 @@ class StateEncoder:
             if name in children or name in roles:
                 check_name(name, "attribute")
             if name in children:
-                inner = getattr(wrapper, "_modules", {})
-                values.append(
-                    self.module(inner[name] if name in inner else None, children[name], f"{place}.")
-                )
+                values.append(self.module(wrappers.get(name), children[name], f"{place}."))
             with placed(f"attribute {place!r}"):
                 fields.append(
                     Field(name, self.types.encode(jit_type), roles.get(name, "attribute"))
@@ -162,7 +161,7 @@ class StateEncoder:
 
 
 def _needs_probing(jit_type: Any) -> bool:
-    """Whether values of the type are lost on Python, or could be shared, or want their own names."""
+    """Whether values of the type are lost on Python, could be shared, or want their own names."""
     kinds = ("EnumType", "ClassType", "ListType", "DictType", "TensorType")
     return jit_type.kind() in kinds or any(map(_needs_probing, items_of(jit_type)))
 

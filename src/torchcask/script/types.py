@@ -97,8 +97,8 @@ class TypeEncoder:
                 return self._class(jit_type)
             case "ClassType":
                 raise UnsupportedError(
-                    f"{jit_type.annotation_str.removeprefix('__torch__.')} is a native class, whose "
-                    "state is opaque. Keep that state in tensors."
+                    f"{jit_type.annotation_str.removeprefix('__torch__.')} is a native class, "
+                    "whose state is opaque. Keep that state in tensors."
                 )
         raise UnsupportedError(
             f"the type {jit_type} cannot be stored. Script the module without it."
@@ -115,7 +115,7 @@ class TypeEncoder:
 
     def _class(self, jit_type: Any) -> int:
         """Python is told only the types of a class's attributes. `__init__` sets them in order."""
-        instance = torch._C._create_object_with_type(jit_type)
+        instance: Any = torch._C._create_object_with_type(jit_type)
         names: list[str] = []
         if instance._has_method("__init__"):
             graph = instance._get_method("__init__").graph

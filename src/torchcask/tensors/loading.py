@@ -21,7 +21,7 @@ DeviceLike = torch.device | str | int | None
 def chosen_device(device: DeviceLike) -> str | None:
     """The caller's device, with the index that torch will give it."""
     if device is None or device in ("cpu", "meta"):
-        return device and str(device)  # type: ignore[return-value]
+        return device and str(device)
     try:
         return str(torch.empty(0, device=device).device)
     except Exception as error:  # torch raises five kinds, by how the device is missing

@@ -1,4 +1,4 @@
-"""The bytes to store for tensors that share memory: those that some tensor can see, and no others."""
+"""The bytes to store for tensors that share memory: those that one of them sees, and no others."""
 
 import ctypes
 from collections.abc import Iterator, Sequence

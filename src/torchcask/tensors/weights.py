@@ -78,7 +78,7 @@ def program_weights(
     constants: Mapping[str, Any],
     embedded: Mapping[str, Any] | None = None,
 ) -> Iterator[tuple[str, Role, Any]]:
-    """An exported program's tensors with their roles. Its constants include its transient buffers."""
+    """An exported program's tensors with their roles. Its transient buffers are constants."""
     roles: dict[str | None, Any] = {each.target: each.role for each in program.inputs}
     for name, tensor in state.items():
         is_parameter = isinstance(tensor, torch.nn.Parameter) and roles.get(name) != "buffer"

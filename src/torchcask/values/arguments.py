@@ -168,7 +168,7 @@ def _decode_member(member: a.Member) -> Any:
 
 def _is_passive(cls: Any) -> bool:
     active = any(name in vars(base) for base in cls.__mro__ for name in ("__call__", "__del__"))
-    return dataclasses.is_dataclass(cls) and not active and not issubclass(cls, torch.nn.Module)
+    return not active and not issubclass(cls, torch.nn.Module) and dataclasses.is_dataclass(cls)
 
 
 def encode_context(context: Any, depth: int = 0) -> Argument:

@@ -17,7 +17,7 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def from_parts(
-    parts: Sequence[torch.Tensor], shape: Sequence[int], layout: torch.layout, coalesced: bool
+    parts: Sequence[torch.Tensor], shape: tuple[int, ...], layout: torch.layout, coalesced: bool
 ) -> torch.Tensor:
     """Raises RuntimeError for an index outside the shape: torch's kernels would follow it."""
     device = parts[-1].device

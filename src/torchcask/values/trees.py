@@ -61,7 +61,8 @@ def encode_tree(spec: pytree.TreeSpec, depth: int = 0) -> Tree:
         case "namedtuple":
             return Tree(kind, children, tuple(map(Text, context._fields)), name_of(context))
         case "class" if issubclass(spec.type, StandIn):
-            return replace(spec.type._tree, children=children)
+            stored: Tree = spec.type._tree
+            return replace(stored, children=children)
         case "class":
             return _encode_class(spec, children)
     return Tree(kind, children, context=encode_argument(context))

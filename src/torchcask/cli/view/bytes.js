@@ -29,6 +29,11 @@ function byteTree(weights) {
 
 const filled = (node) => [...node.parts.values()].filter((part) => part.size);
 
+function whereItDivides(node) {
+  while (filled(node).length === 1 && filled(node)[0].parts.size) node = filled(node)[0];
+  return node;
+}
+
 // Cuts the longer side where the sizes come nearest to half, again and again.
 function* tiles(nodes, x, y, width, height) {
   if (nodes.length < 2) return yield* nodes.map((node) => [node, x, y, width, height]);
@@ -42,7 +47,7 @@ function* tiles(nodes, x, y, width, height) {
 }
 
 function showBytes(node, onWeight) {
-  while (filled(node).length === 1 && filled(node)[0].parts.size) node = filled(node)[0];
+  node = whereItDivides(node);
   const trail = document.getElementById("trail"), map = document.getElementById("bytes");
   trail.replaceChildren();
   map.replaceChildren();
@@ -52,9 +57,10 @@ function showBytes(node, onWeight) {
   filled(node).forEach((part, at) => { part.hue = (210 + at * 47) % 360; });
   // Two levels at once: the parts of one module share a colour.
   for (const [part, ...place] of tiles(filled(node), 0, 0, 100, 100)) {
-    const inner = filled(part).length > 1 && place[2] * place[3] > 600 ? [...tiles(filled(part), ...place)] : [[part, ...place]];
+    const branch = whereItDivides(part), isRoomy = place[2] * place[3] > 600;
+    const inner = filled(branch).length > 1 && isRoomy ? tiles(filled(branch), ...place) : [[part, ...place]];
     for (const [shown, x, y, width, height] of inner) {
-      const name = shown === part ? part.name : `${part.name}.${shown.name}`;
+      const name = shown === part ? part.name : `${branch.name}.${shown.name}`;
       const tile = html("div", width > 8 && height > 5 ? `${name}\n${byteSize(shown.size)}` : "", map, () => (
         shown.weight ? onWeight(shown.weight) : showBytes(shown, onWeight)));
       tile.title = `${name} ${byteSize(shown.size)} ${shown.type ?? ""}`;

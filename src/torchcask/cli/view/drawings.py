@@ -1,4 +1,4 @@
-"""Programs as flat lists of boxes, each with the modules that it is in and the boxes that feed it."""
+"""Programs as flat lists of boxes, each with its module and the boxes that feed it."""
 
 import itertools
 from collections.abc import Iterator
@@ -28,7 +28,15 @@ class Box(NamedTuple):
 def drawings(archive: Archive, name: str) -> Iterator[dict[str, Any]]:
     program, details = archive.program(name), archive.details(name)
     if isinstance(program, p.Program) and isinstance(details, Details):
-        modules = [(frame.parent, frame.path, frame.cls) for frame in details.modules]
+        # torch makes up a module for the nodes that its passes add. Without a path it is no group.
+        modules = [
+            (
+                frame.parent,
+                "" if frame.path.startswith("_empty_nn_module") else frame.path,
+                frame.cls,
+            )
+            for frame in details.modules
+        ]
         for (path, graph), notes in zip(program.graph.walk(), details.graphs, strict=True):
             boxes = _exported(program, details, graph, notes, is_main=not path)
             yield {"name": f"{name}.{path}" if path else name, "modules": modules, "boxes": boxes}
@@ -59,7 +67,8 @@ def _exported(
             "weights": tuple(weights[name] for name in names if name in weights),
         }
 
-    for node, note in zip((*graph.inputs, *graph.nodes), described.notes, strict=False):
+    values: list[str | p.Node] = [*graph.inputs, *graph.nodes]
+    for node, note in zip(values, described.notes, strict=False):
         shown = "" if note.type is None or types[note.type] == "None" else types[note.type]
         if isinstance(node, str):
             if node not in weights:
@@ -68,20 +77,12 @@ def _exported(
             continue
         label = "graph" if node.operator == p.FETCH else _short(program.operators[node.operator])
         place = None if note.source is None else details.sources[note.source]
-        box = Box(
-            "node",
-            node.name,
-            label,
-            shown,
-            None if note.module == NO_MODULE else note.module,
-            **used(List(node.arguments())),
-        )
+        source = f"{place.file}:{place.line}" if place else ""
+        facts = used(List(node.arguments()))
+        facts.update(code=spell_call(node, program), source=source)
+        module = None if note.module == NO_MODULE else note.module
         numbers[node.name] = len(boxes)
-        boxes.append(
-            box._replace(
-                code=spell_call(node, program), source=f"{place.file}:{place.line}" if place else ""
-            )
-        )
+        boxes.append(Box("node", node.name, label, shown, module, **facts))
     names = iter(program.convention.outputs.leaf_paths("out") if is_main else ())
     for at, result in enumerate(leaves(graph.output)):
         output = program.outputs[at] if is_main and at < len(program.outputs) else None

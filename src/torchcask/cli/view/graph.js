@@ -46,15 +46,27 @@ function tidy(group) {
     const [only, more] = child.children ?? [];
     return only && !more && !only.children ? Object.assign(only, { alone: true }) : child;
   });
+  // Loose operations go into runs first, so that the modules between them stay in view.
+  if (group.children.length > MOST_CHILDREN) {
+    const stretches = [];
+    for (const child of group.children) {
+      const last = stretches.at(-1);
+      if (child.kind === "node" && last?.[0].kind === "node" && last.length < MOST_CHILDREN) last.push(child);
+      else stretches.push([child]);
+    }
+    group.children = stretches.flatMap((boxes) => (boxes.length > 3 ? [runOf(boxes, group)] : boxes));
+  }
   while (group.children.length > MOST_CHILDREN) {
     const runs = [];
     for (let at = 0; at < group.children.length; at += MOST_CHILDREN / 2) {
-      runs.push(adopt({ children: group.children.slice(at, at + MOST_CHILDREN / 2), path: group.path, cls: "", run: true }));
+      runs.push(runOf(group.children.slice(at, at + MOST_CHILDREN / 2), group));
     }
     group.children = runs;
   }
   adopt(group);
 }
+
+const runOf = (children, group) => adopt({ children, path: group.path, cls: "", run: true });
 
 function adopt(group) {
   for (const child of group.children) child.parent = group;

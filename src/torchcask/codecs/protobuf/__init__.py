@@ -1,4 +1,4 @@
-"""The protobuf encoding: each record is an ONNX `ModelProto`, and together they merge into one."""
+"""The protobuf encoding: each record of metadata is an ONNX `ModelProto`."""
 
 from torchcask.errors import UnsupportedError
 

@@ -48,10 +48,10 @@ def encode_attribute(node: NodeProto, name: str, value: Any, scope: str | None =
         add("int", _INT, i=value)
     elif isinstance(value, int | float):
         add("number", _STRING, s=repr(value).encode())
+    elif isinstance(value, str) and scope is None:
+        add("str", _STRING, s=value.encode())
     elif isinstance(value, str):
-        add("str", _STRING, s=value.encode()) if scope is None else add(
-            "input", _INT, i=as_input(value)
-        )
+        add("input", _INT, i=as_input(value))
     elif isinstance(value, list | tuple) and value and all(map(_is_int64, value)):
         add("ints", _INTS, ints=value)
     elif isinstance(value, list | tuple) and value and all(map(_is_row, value)):

@@ -33,9 +33,9 @@ def encode_program_graph(
         else:
             info.type.CopyFrom(value_type(each.type))
     del proto.output[:], proto.node[-1].output[:]
-    for at, output in enumerate(program.outputs or [None]):
+    for at, kind in enumerate([output.type for output in program.outputs] or [None]):
         proto.node[-1].output.append(f"#output{at}")
-        proto.output.add(name=f"#output{at}", type=value_type(output and output.type))
+        proto.output.add(name=f"#output{at}", type=value_type(kind))
 
 
 def _encode_graph(

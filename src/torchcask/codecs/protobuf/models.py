@@ -119,7 +119,8 @@ def _parse(data: bytes | bytearray, what: str) -> ModelProto:
             for at in range(0, len(data), 2**20)
         )
         check_limit(f"the number of values in {what}", count, MAX_METADATA_ITEMS)
-    return ModelProto.FromString(memoryview(data))  # type: ignore[arg-type]
+    model: ModelProto = ModelProto.FromString(memoryview(data))
+    return model
 
 
 def decode(data: bytes | bytearray, kind: type[T], what: str) -> T:
@@ -137,14 +138,14 @@ def decode(data: bytes | bytearray, kind: type[T], what: str) -> T:
         return msgspec.convert(fields, kind)
     except RecursionError:
         raise LimitError(f"{what} is nested past the limit. Distrust the file.") from None
-    # Any field may be missing, or be of another type: protobuf gives bytes for text that is not UTF-8.
+    # Any field may be missing or of another type: protobuf gives bytes for text that is not UTF-8.
     except (
         DecodeError,
-        msgspec.ValidationError,
         ValueError,
         LookupError,
         TypeError,
         AttributeError,
+        msgspec.MsgspecError,
     ) as error:
         raise InvalidError(f"{what} does not fit the schema: {str(error)[:500]}") from None
 

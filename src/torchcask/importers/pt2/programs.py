@@ -70,7 +70,8 @@ def _import(archive: TorchZip, trust: bool) -> Contents:
         raise UnsupportedError("it holds only compiled code. Convert one from torch.export.save.")
     names = ["forward"] if len(models) == 1 else [re.sub(r"\W|^(?=\d)", "_", m) for m in models]
     table, weights = WeightTable(names), WeightReader(archive, trust)
-    programs, details, rows, devices = [], [], [], {}
+    programs, details, rows = [], [], []
+    devices: dict[int, str | None] = {}
     for model, name in zip(models, names, strict=True):
         check_json_size("the program", data := archive.read_metadata(f"models/{model}.json"))
         program, described = _program(json.loads(data))

@@ -1,6 +1,7 @@
 """A `.pt2`'s dtypes, devices, symbolic sizes and call structures."""
 
 import ast
+import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from torchcask.errors import UnsupportedError
-from torchcask.export.symbols import FUNCTION_NAMES
+from torchcask.export.symbols import FUNCTION_NAMES, sign_of
 from torchcask.limits import MAX_NESTING, check_limit
 from torchcask.schema import arguments as a
 from torchcask.schema import program as p
@@ -63,7 +64,7 @@ class Sizes:
     def size(self, union: Mapping[str, Any]) -> Expression:
         kind, value = variant(union)
         if kind != "as_expr":
-            return a.encode_float(float(value)) if kind == "as_float" else value  # type: ignore[no-any-return]
+            return a.encode_float(float(value)) if kind == "as_float" else value
         text = value["expr_str"]
         if text not in self._parsed:
             self._parsed[text] = self._parse(ast.parse(text, mode="eval").body, 0)
@@ -133,11 +134,7 @@ class Sizes:
             bounds = self._constraints.get(name, {})
             found[name] = Symbol(
                 "int" if facts.get("integer") else "float",
-                "positive"
-                if facts.get("positive")
-                else "nonnegative"
-                if facts.get("nonnegative")
-                else "any",
+                sign_of(facts),
                 bounds.get("min_val"),
                 bounds.get("max_val"),
                 self.hints.get(name),
@@ -166,15 +163,14 @@ def _tree(spec: Mapping[str, Any], namedtuples: Mapping[str, Any], depth: int) -
     if name == "collections.defaultdict":
         factory = a.Global(context["default_factory_module"], context["default_factory_name"])
         return p.Tree("default_dict", children, tuple(map(_key, context["dict_context"])), factory)
-    try:
+    with contextlib.suppress(TypeError, ValueError):  # the class has its own way to store it
         context = json.loads(context)
-    except (TypeError, ValueError):
-        pass  # the class has its own way to store it
     if "dict" in _CONTAINERS.get(name, ""):
         return p.Tree(_CONTAINERS[name], children, tuple(map(_key, context)))
     if name in _CONTAINERS:
         return p.Tree(_CONTAINERS[name], children, context=encode_argument(context))
-    names, absent = context, []
+    names = context
+    absent: list[Any] = []
     match context:
         case [list(names), list(absent)]:  # a dataclass: its fields, and those that are None
             pass
