@@ -5,6 +5,8 @@ OTHER_TORCHES := 2.9 2.16
 FUZZ_SECONDS ?= 600
 BIN := .venv/bin
 OTHERS := $(OTHER_TORCHES:%=.venv-%)
+# As pip does. Without bytecode, every import is slow and no timing is fair.
+export UV_COMPILE_BYTECODE := 1
 
 .PHONY: demo test lint versions bench fuzz
 

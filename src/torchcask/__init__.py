@@ -10,7 +10,6 @@ from torchcask.api import (
     save,
     serialize,
 )
-from torchcask.archive.reading import Archive, StoredTensor
 from torchcask.errors import (
     AccessError,
     CaskError,
@@ -32,6 +31,7 @@ from torchcask.version import __version__
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torchcask import distributed
+    from torchcask.archive.reading import Archive, StoredTensor
     from torchcask.conversion import convert
 
 __all__ = [
@@ -65,12 +65,18 @@ __all__ = [
 ]
 
 
+_ON_FIRST_USE = {
+    "Archive": "archive.reading",
+    "StoredTensor": "archive.reading",
+    "convert": "conversion",
+    "distributed": "distributed",
+}
+
+
 def __getattr__(name: str) -> object:
-    """These two are imported on first use: a load needs neither."""
     import importlib
 
-    if name == "distributed":
-        return importlib.import_module("torchcask.distributed")
-    if name == "convert":
-        return importlib.import_module("torchcask.conversion").convert
-    raise AttributeError(f"module 'torchcask' has no attribute {name!r}")
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'torchcask' has no attribute {name!r}")
+    module = importlib.import_module(f"torchcask.{_ON_FIRST_USE[name]}")
+    return module if name == "distributed" else getattr(module, name)

@@ -1,4 +1,7 @@
-"""The public functions: wiring only. Each imports what it needs, so `open` needs no torch."""
+"""The public functions: wiring only.
+
+Each imports what it needs: so `open` needs no torch, and a load's imports set off no collection.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +11,15 @@ import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from torchcask.archive.contents import Contents
-from torchcask.archive.reading import Archive
 from torchcask.errors import UnsupportedError, UsageError, about
-from torchcask.records.layouts import StorageOptions, open_reader
-from torchcask.records.locations import Location, display_name
+from torchcask.records.locations import Location, StorageOptions, display_name
 
 if TYPE_CHECKING:
     import torch
     from torch.export import ExportedProgram
 
+    from torchcask.archive.contents import Contents
+    from torchcask.archive.reading import Archive
     from torchcask.operators.handlers import OpHandler
     from torchcask.tensors.loading import DeviceLike
 
@@ -142,6 +144,9 @@ def load_exported(
 
 def open(src: Location, *, storage_options: StorageOptions = None) -> Archive:
     """Opens a file without torch, and without reading its weights."""
+    from torchcask.archive.reading import Archive
+    from torchcask.records.layouts import open_reader
+
     with about(name := display_name(src)):
         return Archive(name, open_reader(src, storage_options), read_tensor)
 

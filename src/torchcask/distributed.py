@@ -10,8 +10,7 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from torchcask import api
-from torchcask.records.layouts import StorageOptions
-from torchcask.records.locations import Location
+from torchcask.records.locations import Location, StorageOptions
 from torchcask.values.arguments import decode_dtype
 
 __all__ = ["Reader"]

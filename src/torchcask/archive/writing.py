@@ -14,8 +14,8 @@ from torchcask.archive.contents import (
 from torchcask.codecs import json
 from torchcask.errors import UnsupportedError, UsageError
 from torchcask.records.interface import CHUNK, Progress
-from torchcask.records.layouts import LAYOUTS, StorageOptions, open_writer
-from torchcask.records.locations import Location, display_name
+from torchcask.records.layouts import LAYOUTS, open_writer
+from torchcask.records.locations import Location, StorageOptions, display_name
 from torchcask.schema.manifest import storage_record
 from torchcask.schema.verifier import verify_manifest
 

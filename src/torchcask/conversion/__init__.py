@@ -11,8 +11,8 @@ from torchcask.archive.writing import choose_format, write_contents
 from torchcask.errors import UsageError, about
 from torchcask.records.foreign import torch_zip_kind
 from torchcask.records.interface import Progress
-from torchcask.records.layouts import StorageOptions, open_source, read_source
-from torchcask.records.locations import Location, display_name, is_url, resolve
+from torchcask.records.layouts import open_source, read_source
+from torchcask.records.locations import Location, StorageOptions, display_name, is_url, resolve
 
 _FOREIGN = {".pt2": "pt2", ".safetensors": "safetensors"}
 

@@ -15,8 +15,7 @@ from torchcask.archive.reading import Archive
 from torchcask.errors import CaskError, CaskWarning, UnsupportedError, about
 from torchcask.records.destinations import open_sink
 from torchcask.records.interface import BLOCK, Progress
-from torchcask.records.layouts import StorageOptions
-from torchcask.records.locations import Location
+from torchcask.records.locations import Location, StorageOptions
 from torchcask.schema import program as p
 from torchcask.schema.arguments import Text, Tuple
 from torchcask.schema.manifest import Manifest, View, Weight

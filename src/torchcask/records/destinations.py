@@ -4,11 +4,11 @@ import contextlib
 import io
 import os
 import stat
-from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import IO
 
 from torchcask.errors import AccessError, UsageError
-from torchcask.records.locations import Location, is_url, resolve
+from torchcask.records.locations import Location, StorageOptions, is_url, resolve
 
 _WRITE_BACK = 16 << 20
 
@@ -45,7 +45,7 @@ class Sink:
 
 
 @contextlib.contextmanager
-def open_sink(dest: Location, options: Mapping[str, Any] | None = None) -> Iterator[Sink]:
+def open_sink(dest: Location, options: StorageOptions = None) -> Iterator[Sink]:
     target = resolve(dest, "write")
     if not isinstance(target, str):
         if isinstance(target, io.TextIOBase) or getattr(target, "closed", False):

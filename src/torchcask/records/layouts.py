@@ -2,17 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from torchcask.errors import UsageError
 from torchcask.records import sources
 from torchcask.records.interface import Reader, Writer
-from torchcask.records.locations import Location, is_url, resolve
+from torchcask.records.locations import Location, StorageOptions, is_url, resolve
 from torchcask.records.packed import FRAMINGS, PackedReader, PackedWriter
 
 LAYOUTS = ("cask", "zip", "zip-deflated", "directory", "protobuf")
-StorageOptions = Mapping[str, Any] | None
 
 
 def open_source(src: Location, options: StorageOptions = None) -> sources.Source:

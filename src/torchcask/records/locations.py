@@ -2,11 +2,13 @@
 
 import os
 import re
-from typing import IO, TypeAlias
+from collections.abc import Mapping
+from typing import IO, Any, TypeAlias
 
 from torchcask.errors import UsageError
 
 Location: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
+StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 
 def resolve(location: Location, method: str) -> "str | IO[bytes]":

@@ -1,13 +1,13 @@
 """Reading and writing fsspec URLs."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import fsspec
 
 from torchcask.errors import AccessError, CaskError
-from torchcask.records.locations import without_secrets
+from torchcask.records.locations import StorageOptions, without_secrets
 from torchcask.records.sources import Source, ended_early
 
 CONNECT_SECONDS = 30
@@ -35,7 +35,7 @@ def _reported(url: str) -> Iterator[None]:
         raise AccessError(f"{text}. {advice}") from None
 
 
-def _file_system(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
+def _file_system(url: str, options: StorageOptions) -> tuple[Any, str]:
     options = dict(options or {})
     if url.startswith(("http://", "https://")) and "timeout" not in options.get(
         "client_kwargs", {}
@@ -52,7 +52,7 @@ def _file_system(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]
     return fs, path
 
 
-def exists(url: str, options: Mapping[str, Any] | None) -> bool:
+def exists(url: str, options: StorageOptions) -> bool:
     with _reported(url):
         fs, path = _file_system(url, options)
         return bool(fs.exists(path))
@@ -63,7 +63,7 @@ class RemoteSource(Source):
 
     concurrency = 8
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+    def __init__(self, url: str, options: StorageOptions) -> None:
         self._url = url
         with _reported(url):
             self._fs, self._path = _file_system(url, options)
@@ -93,7 +93,7 @@ class RemoteSource(Source):
 
 
 @contextlib.contextmanager
-def upload(url: str, options: Mapping[str, Any] | None) -> Iterator[IO[bytes]]:
+def upload(url: str, options: StorageOptions) -> Iterator[IO[bytes]]:
     """The object appears only once all of it is there."""
     with _reported(url):
         fs, path = _file_system(url, options)

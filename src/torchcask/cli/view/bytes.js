@@ -29,11 +29,6 @@ function byteTree(weights) {
 
 const filled = (node) => [...node.parts.values()].filter((part) => part.size);
 
-function whereItDivides(node) {
-  while (filled(node).length === 1 && filled(node)[0].parts.size) node = filled(node)[0];
-  return node;
-}
-
 // Cuts the longer side where the sizes come nearest to half, again and again.
 function* tiles(nodes, x, y, width, height) {
   if (nodes.length < 2) return yield* nodes.map((node) => [node, x, y, width, height]);
@@ -46,25 +41,30 @@ function* tiles(nodes, x, y, width, height) {
   yield* wide ? tiles(nodes.slice(count), x + w, y, width - w, h) : tiles(nodes.slice(count), x, y + h, w, height - h);
 }
 
+// The tiles of a node's parts, in per cent. A large one is cut up in turn, and a speck is left out.
+function* pieces(node, prefix, ...area) {
+  for (const [part, x, y, width, height] of tiles(filled(node), ...area)) {
+    if (part.parts.size && width * height > 2000) yield* pieces(part, `${prefix}${part.name}.`, x, y, width, height);
+    else if (Math.min(width, height) > 0.3) yield [part, prefix + part.name, x, y, width, height];
+  }
+}
+
 function showBytes(node, onWeight) {
-  node = whereItDivides(node);
+  while (filled(node).length === 1 && filled(node)[0].parts.size) node = filled(node)[0];
   const trail = document.getElementById("trail"), map = document.getElementById("bytes");
   trail.replaceChildren();
   map.replaceChildren();
   const path = [];
   for (let outer = node; outer; outer = outer.parent) path.unshift(outer);
   for (const step of path) html("button", `${step.name} ${byteSize(step.size)}`, trail, () => showBytes(step, onWeight));
-  filled(node).forEach((part, at) => { part.hue = (210 + at * 47) % 360; });
-  // Two levels at once: the parts of one module share a colour.
-  for (const [part, ...place] of tiles(filled(node), 0, 0, 100, 100)) {
-    const branch = whereItDivides(part), isRoomy = place[2] * place[3] > 600;
-    const inner = filled(branch).length > 1 && isRoomy ? tiles(filled(branch), ...place) : [[part, ...place]];
-    for (const [shown, x, y, width, height] of inner) {
-      const name = shown === part ? part.name : `${branch.name}.${shown.name}`;
-      const tile = html("div", width > 8 && height > 5 ? `${name}\n${byteSize(shown.size)}` : "", map, () => (
-        shown.weight ? onWeight(shown.weight) : showBytes(shown, onWeight)));
-      tile.title = `${name} ${byteSize(shown.size)} ${shown.type ?? ""}`;
-      Object.assign(tile.style, { left: `${x}%`, top: `${y}%`, width: `${width}%`, height: `${height}%`, background: `hsl(${part.hue} 65% 80%)` });
-    }
+  const hues = new Map(); // the parts of one module share a colour
+  for (const [part, name, x, y, width, height] of pieces(node, "", 0, 0, 100, 100)) {
+    if (!hues.has(part.parent)) hues.set(part.parent, (210 + hues.size * 47) % 360);
+    const label = width > 3 * name.length ? name : name.split(".").slice(width > 30 ? -2 : -1).join(".");
+    const tile = html("div", width > 8 && height > 9 ? `${label}\n${byteSize(part.size)}` : "", map, () => (
+      part.weight ? onWeight(part.weight) : showBytes(part, onWeight)));
+    tile.title = `${name} ${byteSize(part.size)} ${part.type ?? ""}`;
+    const background = `hsl(${hues.get(part.parent)} 65% 80%)`;
+    Object.assign(tile.style, { left: `${x}%`, top: `${y}%`, width: `${width}%`, height: `${height}%`, background });
   }
 }
