@@ -41,3 +41,10 @@ def command(*args, barred=("torch",), cwd=None):
     done = subprocess.run(line, cwd=cwd, capture_output=True, text=True, timeout=600)
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def script(path, *args):
+    """Returns what the file prints."""
+    done = subprocess.run([sys.executable, path, *args], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

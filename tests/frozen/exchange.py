@@ -1,0 +1,92 @@
+"""Each torch version writes the hard cases, and then reads those that the others wrote.
+
+python -m tests.frozen.exchange write|read FOLDER
+"""
+
+import contextlib
+import copy
+import io
+import logging
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree as pytree
+
+import torchcask
+from tests.cases import more_scripts, programs, scripts
+
+SCRIPTS = scripts.CASES | more_scripts.CASES
+
+
+def results(module, calls):
+    """The flat results of each call, or None where it is refused."""
+    found = []
+    for first, second in copy.deepcopy(calls):
+        torch.manual_seed(0)
+        try:
+            result = getattr(module, first)(*second) if isinstance(first, str) else module(*first, **second)
+        except Exception:
+            found.append(None)
+        else:
+            leaves = pytree.tree_leaves(result)
+            found.append([x.detach().to_dense() if torch.is_tensor(x) else repr(x) for x in leaves])
+    return found
+
+
+def write(folder):
+    folder.mkdir(parents=True)
+    for name, build in (programs.CASES | SCRIPTS).items():
+        program, calls = build()
+        torchcask.save(program, folder / f"{name}.cask")
+        with contextlib.suppress(Exception):  # torch's own format does not hold them all
+            if name not in SCRIPTS:
+                torch.export.save(program, file := io.BytesIO())
+                torchcask.convert(io.BytesIO(file.getvalue()), folder / f"{name}.own", trust=True)
+                (folder / f"{name}.pt2").write_bytes(file.getvalue())
+        torch.save(results(program if name in SCRIPTS else program.module(), calls), folder / name)
+    print(f"torch {folder.name} wrote {len(list(folder.glob('*.cask')))} programs")
+
+
+def assert_alike(found, expected, where):
+    for got, want in zip(found, expected, strict=True):
+        assert (got is None) == (want is None), where
+        for one, other in zip(got or (), want or (), strict=True):
+            if torch.is_tensor(other) and other.element_size() > 1:
+                torch.testing.assert_close(one, other, equal_nan=True, msg=lambda m: f"{where}: {m}")
+            else:
+                assert repr(one) == repr(other), where
+
+
+def read(folder):
+    converted = 0
+    for name, build in (programs.CASES | SCRIPTS).items():
+        _, calls = build()  # which also registers its operators and classes
+        path, expected = folder / f"{name}.cask", torch.load(folder / name)
+        assert_alike(results(torchcask.load(path), calls), expected, path)
+        if name not in SCRIPTS:
+            assert_alike(results(torchcask.load_exported(path).module(), calls), expected, path)
+        if (theirs := path.with_suffix(".pt2")).exists():
+            torchcask.convert(theirs, file := io.BytesIO(), trust=True)
+            own = results(torchcask.load(path.with_suffix(".own")), calls)
+            assert_alike(results(torchcask.load(io.BytesIO(file.getvalue())), calls), own, theirs)
+            converted += 1
+    assert converted > 40
+    print(f"torch {torch.__version__} read all of {folder.name}'s, and converted {converted} .pt2s")
+
+
+def main(step, root):
+    warnings.simplefilter("ignore")
+    logging.disable()
+    own = Path(root, torch.__version__)
+    if step == "write":
+        return write(own)
+    others = [folder for folder in sorted(own.parent.iterdir()) if folder != own]
+    assert others
+    for folder in others:
+        read(folder)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,120 @@
+"""The files of released formats keep loading, and the format does not change unnoticed."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from msgspec import NODEFAULT, inspect
+
+import torchcask
+from tests.frozen import reader
+from tests.frozen.freeze import numbers, observed
+from tests.support.small import FORMATS
+from torchcask.archive.pair import Document
+from torchcask.records.interface import Record
+from torchcask.schema.arguments import ITEM_SIZES
+from torchcask.schema.expressions import FUNCTIONS
+from torchcask.schema.manifest import Manifest
+from torchcask.schema.script import Script, Shapes
+from torchcask.version import FORMAT_VERSION
+
+HERE = Path(__file__).parent
+FILES = sorted(HERE.glob("format-*/torch-*/*.*.*"))
+
+
+def expected_for(folder, kind):
+    return json.loads((folder / "expected.json").read_text())[kind]
+
+
+def assert_results(found, expected):
+    for got, want in zip(found, expected, strict=True):
+        torch.testing.assert_close(list(map(torch.tensor, got)), list(map(torch.tensor, want)))
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(HERE)))
+def test_a_frozen_file_gives_its_outputs(path):
+    kind = path.name.partition(".")[0]
+    expected = expected_for(path.parent, kind)
+    with torchcask.open(path) as archive:
+        archive.verify()
+        assert archive.metadata == {"kind": kind}
+    module = torchcask.load(path, restore_shapes=True)
+    found = observed(functools.partial(getattr, module), module.state_dict(), expected["calls"])
+    assert found["weights"] == expected["weights"]
+    assert_results(found["results"], expected["results"])
+    if kind not in ("scripted", "traced"):
+        first = expected["calls"][0]
+        program = torchcask.load_exported(path, first[0]).module()
+        assert_results(observed(lambda _: program, {}, [first])["results"], expected["results"][:1])
+    if kind == "exported":
+        with pytest.raises(torchcask.InputError, match="holds only where"):
+            module(numbers(6, 4))
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("format-*/torch-*")), ids=lambda f: f.name)
+def test_a_frozen_serialized_program(folder):
+    pair = [(folder / f"serialized.{part}").read_bytes() for part in ("json", "weights")]
+    result = torchcask.deserialize(*pair).module()(numbers(2, 4))
+    assert_results([[result.tolist()]], expected_for(folder, "plain")["results"])
+
+
+def test_the_present_format_is_frozen_in_every_layout():
+    names = {path.name for path in FILES if path.parent.parent.name == f"format-{FORMAT_VERSION}"}
+    for kind in ("exported", "several", "scripted", "traced"):
+        assert {f"{kind}.{encoding}.{layout}" for layout, encoding in FORMATS} <= names
+    assert "removed_operators.json.cask" in {path.name for path in FILES}
+
+
+def test_a_reader_written_from_the_docs_runs_a_frozen_file():
+    source = Path(reader.__file__).read_text()
+    assert len(source.splitlines()) < 60
+    assert "torchcask" not in source
+    folder = HERE / "format-1/torch-2.13"
+    results = reader.run((folder / "plain.json.cask").read_bytes(), numbers(2, 4))
+    assert_results([[each.tolist() for each in results]], expected_for(folder, "plain")["results"])
+
+
+def describe_schema():
+    structs = {}
+
+    def spell(kind):
+        match kind:
+            case inspect.StructType():
+                name = f"{kind.cls.__module__.rpartition('.')[2]}.{kind.cls.__name__}"
+                if name not in structs:
+                    structs[name] = ""
+                    tag = f" {kind.tag!r}" if kind.tag else ""
+                    head = f"{name} ({'row' if kind.array_like else 'section'}{tag})\n"
+                    structs[name] = head + "".join(map(field, kind.fields))
+                return name
+            case inspect.UnionType():
+                names = sorted(map(spell, kind.types))
+                return "Argument" if "arguments.Settings" in names and len(names) == 20 else " | ".join(names)
+            case inspect.LiteralType():
+                return " | ".join(sorted(map(repr, kind.values)))
+            case inspect.VarTupleType():
+                return f"[{spell(kind.item_type)}, ...]"
+            case inspect.TupleType():
+                return f"[{', '.join(map(spell, kind.item_types))}]"
+            case inspect.DictType():
+                return f"{{{spell(kind.key_type)}: {spell(kind.value_type)}}}"
+        return type(kind).__name__.removesuffix("Type").lower()
+
+    def field(each):
+        default = each.default if each.default_factory is NODEFAULT else each.default_factory()
+        return f"  {each.name}: {spell(each.type)}{'' if each.required else f' = {json.dumps(default)}'}\n"
+
+    for root in (Record, Manifest, Document, Script, Shapes):
+        spell(inspect.type_info(root))
+    dtypes = "".join(f"  {name}: {size}\n" for name, size in sorted(ITEM_SIZES.items()))
+    functions = "".join(f"  {name}: {n or 'any'}\n" for name, (n, _) in sorted(FUNCTIONS.items()))
+    tables = [f"Bytes of each dtype\n{dtypes}", f"Arguments of each function\n{functions}"]
+    return "\n".join([f"Format {FORMAT_VERSION}\n", *sorted(structs.values()), *tables])
+
+
+def test_the_schema_is_the_released_one(tmp_path):
+    (tmp_path / "schema.txt").write_text(text := describe_schema())
+    advice = f"A new schema is a new format: see docs/architecture.md. It is in {tmp_path}."
+    assert text == (HERE / "schema.txt").read_text(), advice
