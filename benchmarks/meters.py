@@ -1,6 +1,7 @@
 """Clocks, memory gauges and the page cache. The gauges need Linux."""
 
 import contextlib
+import mmap
 import os
 import time
 from pathlib import Path
@@ -39,3 +40,15 @@ def warm(path):
         block = bytearray(8 << 20)
         while file.readinto(block):
             pass
+
+
+def back(size):
+    """Touches and frees that much memory.
+
+    A virtual machine's host takes back what has been free for seconds, and handing it out again
+    takes longer than reading into it. After this, new memory costs what it does on a real machine.
+    """
+    with mmap.mmap(-1, size, access=mmap.ACCESS_COPY) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for at in range(0, size, mmap.PAGESIZE):
+            memory[at] = 1

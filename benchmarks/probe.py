@@ -1,6 +1,6 @@
 """One load in a fresh process, timed from after `import torch`. Prints its figures as JSON.
 
-python -m benchmarks.probe WAY STEM [--cold] [--call]
+python -m benchmarks.probe WAY STEM [--cold] [--backed] [--call]
 """
 
 import json
@@ -12,7 +12,7 @@ import time
 
 import torch
 
-from benchmarks.meters import evict, measured, warm
+from benchmarks.meters import back, evict, measured, warm
 
 
 def cask(path, **options):
@@ -90,6 +90,8 @@ def main(way, stem, *flags):
     if "cuda" in way:
         torch.zeros(1, device="cuda")
     (evict if "--cold" in flags else warm)(stem + suffix)
+    if "--backed" in flags:
+        back(os.path.getsize(stem + suffix) * 5 // 4)
     with measured() as found:
         loaded = load(stem + suffix)
         if "cuda" in way:

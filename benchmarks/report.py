@@ -11,6 +11,12 @@ TITLES = {
     "smollm2": "SmolLM2",
     "bytes_3g": "3 GB",
 }
+STATES = {
+    "": "warm",
+    " --cold": "cold",
+    " --backed": "warm, backed memory",
+    " --cold --backed": "cold, backed memory",
+}
 SCALES = {
     "nodes, 2,000 to 20,000": ("nodes_2k", "nodes_20k"),
     "tensors, 1,000 to 10,000": ("tensors_1k", "tensors_10k"),
@@ -69,12 +75,13 @@ def sections(results):
         ratio("load --cold", "safetensors --cold", "`load` ÷ safetensors"),
     ]  # fmt: skip
     yield "Against the machine's limit", ["bytes_3g"], [
-        ms("limit", "the limit, warm"),
-        ms("load", "`load`, warm"),
-        ms("limit --cold", "the limit, cold"),
-        ms("load --cold", "`load`, cold"),
-        ratio("limit", "load", "share of the limit's speed, warm"),
-        ratio("limit --cold", "load --cold", "share of the limit's speed, cold"),
+        row
+        for flags, state in STATES.items()
+        for row in (
+            ms(f"limit{flags}", f"the limit, {state}"),
+            ms(f"load{flags}", f"`load`, {state}"),
+            ratio(f"limit{flags}", f"load{flags}", f"share of the limit's speed, {state}"),
+        )
     ]  # fmt: skip
     yield "ExportedPrograms", MODELS, [
         ms("pt2_exported", "`torch.export.load`"),

@@ -22,6 +22,7 @@ from benchmarks.subjects import MODELS, SYNTHETIC, TRACED
 # Each is a way of `probe`, with its flags.
 QUICK = ("load --call", "mapped --call", "safetensors", "limit")
 COLD = ("load --cold", "mapped --cold", "safetensors --cold", "limit --cold")
+LARGE = ("--cold", "--backed", "--cold --backed")
 SLOW = ("pt2 --call", "pt2_exported", "exported")
 COMMANDS = {
     "inspect": ["-m", "torchcask", "inspect", "{}.cask"],
@@ -39,7 +40,8 @@ def python(*args):
 def ways_of(name):
     ways = [*QUICK, *COLD, *SLOW] if name in MODELS else ["load"]
     ways += ["script", "jit"] * (name in TRACED)
-    ways += ["limit", "load --cold", "limit --cold"] * (name == "bytes_3g")
+    if name == "bytes_3g":
+        ways += ["limit", *(f"{way} {flags}" for flags in LARGE for way in ("load", "limit"))]
     ways += list(COMMANDS) * (name == "smollm2")
     if torch.cuda.is_available() and (name in MODELS or name == "bytes_3g"):
         ways += ["cuda", "safetensors_cuda"]

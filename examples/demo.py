@@ -1,4 +1,4 @@
-"""Exports a small transformer, saves it, and loads it in a new process beside torch's own format."""
+"""Exports a small transformer, saves it, and loads it in a new process beside torch's format."""
 
 import json
 import subprocess

@@ -25,7 +25,9 @@ def work(rank: int, folder: Path) -> None:
     checkpoint.load(state, storage_reader=torchcask.distributed.Reader(path))
 
     x = torch.ones(1, 512)
-    y = (distribute_tensor(x, mesh, [Replicate()]) @ state["weight"].T + state["bias"]).full_tensor()
+    y = (
+        distribute_tensor(x, mesh, [Replicate()]) @ state["weight"].T + state["bias"]
+    ).full_tensor()
     torch.testing.assert_close(y, torchcask.load(path)(x))
     print(f"rank {rank} holds {len(state['weight'].to_local())} of {len(state['weight'])} rows")
     dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Every example in the docs and in `examples/` runs, and what the docs list is what the code has."""
+"""Every example in the docs and in `examples/` runs, and the docs list what the code has."""
 
 import re
 import shlex

@@ -26,7 +26,11 @@ def results(module, calls):
     for first, second in copy.deepcopy(calls):
         torch.manual_seed(0)
         try:
-            result = getattr(module, first)(*second) if isinstance(first, str) else module(*first, **second)
+            result = (
+                getattr(module, first)(*second)
+                if isinstance(first, str)
+                else module(*first, **second)
+            )
         except Exception:
             found.append(None)
         else:
@@ -54,7 +58,9 @@ def assert_alike(found, expected, where):
         assert (got is None) == (want is None), where
         for one, other in zip(got or (), want or (), strict=True):
             if torch.is_tensor(other) and other.element_size() > 1:
-                torch.testing.assert_close(one, other, equal_nan=True, msg=lambda m: f"{where}: {m}")
+                torch.testing.assert_close(
+                    one, other, equal_nan=True, msg=lambda m: f"{where}: {m}"
+                )
             else:
                 assert repr(one) == repr(other), where
 

@@ -122,10 +122,12 @@ def expected_of(program, calls):
     programs = program if isinstance(program, dict) else {"forward": program}
 
     def method(name):
-        keywords = {"gain": 0.5} if "gain" in programs[name].call_spec.in_spec.child(1).context else {}
+        _, keywords = programs[name].example_inputs
         return lambda x: programs[name].module()(x, **keywords)
 
-    return observed(method, {k: v for ep in programs.values() for k, v in ep.state_dict.items()}, calls)
+    return observed(
+        method, {k: v for ep in programs.values() for k, v in ep.state_dict.items()}, calls
+    )
 
 
 def main():

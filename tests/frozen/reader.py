@@ -32,7 +32,12 @@ def read_weight(records, manifest, row):
 def run(data, *inputs):
     records = read_records(data)
     manifest, program = json.loads(records["manifest.json"]), json.loads(records["programs/0.json"])
-    rows, graph, given, values = manifest["programs"][0]["weights"], program["graph"], iter(inputs), {}
+    rows, graph, given, values = (
+        manifest["programs"][0]["weights"],
+        program["graph"],
+        iter(inputs),
+        {},
+    )
 
     def argument(stored):
         if not isinstance(stored, list):
@@ -40,7 +45,9 @@ def run(data, *inputs):
         return float(stored[1]) if stored[0] == "float" else [argument(x) for x in stored[1]]
 
     for name, (role, _, *rest) in zip(graph["inputs"], program["inputs"], strict=True):
-        values[name] = next(given) if role == "user" else read_weight(records, manifest, rows[rest[0]])
+        values[name] = (
+            next(given) if role == "user" else read_weight(records, manifest, rows[rest[0]])
+        )
     for node in graph["nodes"]:
         name, operator, args, kwargs = node + [[], None][len(node) - 2 :]
         namespace, _, rest = program["operators"][operator][0].partition("::")

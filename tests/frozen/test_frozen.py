@@ -91,7 +91,11 @@ def describe_schema():
                 return name
             case inspect.UnionType():
                 names = sorted(map(spell, kind.types))
-                return "Argument" if "arguments.Settings" in names and len(names) == 20 else " | ".join(names)
+                return (
+                    "Argument"
+                    if "arguments.Settings" in names and len(names) == 20
+                    else " | ".join(names)
+                )
             case inspect.LiteralType():
                 return " | ".join(sorted(map(repr, kind.values)))
             case inspect.VarTupleType():
@@ -104,7 +108,8 @@ def describe_schema():
 
     def field(each):
         default = each.default if each.default_factory is NODEFAULT else each.default_factory()
-        return f"  {each.name}: {spell(each.type)}{'' if each.required else f' = {json.dumps(default)}'}\n"
+        shown = "" if each.required else f" = {json.dumps(default)}"
+        return f"  {each.name}: {spell(each.type)}{shown}\n"
 
     for root in (Record, Manifest, Document, Script, Shapes):
         spell(inspect.type_info(root))

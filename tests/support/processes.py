@@ -45,6 +45,8 @@ def command(*args, barred=("torch",), cwd=None):
 
 def script(path, *args):
     """Returns what the file prints."""
-    done = subprocess.run([sys.executable, path, *args], capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        [sys.executable, path, *args], capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout

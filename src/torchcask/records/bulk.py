@@ -20,22 +20,23 @@ from torchcask.records.memory import PageChooser, allocate_arena
 # Records share arenas, and an arena lives while any of its records does. Counters and masks tend
 # to outlive a cast of the weights, and should not hold on to all of them.
 _ARENA = 64 << 20
+_CACHED = 2 << 20
 
 
-def batches(reader: Reader, whole: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """The pieces cut up and gathered into batches of about a block."""
+def batches(reader: Reader, whole: Iterable[Piece], most: int = BLOCK) -> Iterator[list[Piece]]:
+    """The pieces cut up and gathered into batches of about `most` bytes."""
     batch: list[Piece] = []
     size = 0
     for piece in whole:
         record, start, buffer = piece
         parts = [piece]
-        if len(buffer) > BLOCK and reader.is_seekable(record):
-            offsets = range(0, len(buffer), BLOCK)
-            parts = [Piece(record, start + at, buffer[at : at + BLOCK]) for at in offsets]
+        if len(buffer) > most and reader.is_seekable(record):
+            offsets = range(0, len(buffer), most)
+            parts = [Piece(record, start + at, buffer[at : at + most]) for at in offsets]
         for part in parts:
             batch.append(part)
             size += len(part.buffer)
-            if size >= BLOCK:
+            if size >= most:
                 yield batch
                 batch, size = [], 0
     if batch:
@@ -95,14 +96,17 @@ class BulkRead:
             yield functools.partial(self._fill, batch, arena, start)
 
     def _fill(self, batch: list[Piece], arena: memoryview, start: int) -> None:
-        with self._pages.filling(arena, start, sum(len(piece.buffer) for piece in batch)):
-            self._reader.fetch(batch)
-        # Each chunk's hash takes the interpreter's lock, and a busy caller gives that up only
-        # every 5 ms. Until it is idle, go on reading, which takes the lock once for each batch.
-        if self.crew.is_awaited:
-            self._reader.check(batch)
-        else:
-            self.crew.tasks.append(functools.partial(self._reader.check, batch))
+        reader, is_alone = self._reader, self.crew.is_awaited
+        with self._pages.filling(arena, start, sum(len(each.buffer) for each in batch), is_alone):
+            if is_alone:
+                # A remote reader wants few requests, and a local one hashes from the cache.
+                for part in [batch] if reader.concurrency else batches(reader, batch, _CACHED):
+                    reader.fill(part)
+            else:
+                # Each chunk's hash takes the interpreter's lock, and a busy caller gives that up
+                # only every 5 ms. Until it is idle, just read: that takes the lock once a batch.
+                reader.fetch(batch)
+                self.crew.tasks.append(functools.partial(reader.check, batch))
 
 
 def verify_records(reader: Reader, progress: Progress) -> None:

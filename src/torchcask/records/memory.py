@@ -1,16 +1,18 @@
 """Memory to read records into. Reading is bound by page faults, so the pages matter."""
 
 import contextlib
+import ctypes
+import math
 import mmap
+import sys
 import time
 from collections.abc import Iterator
-from typing import cast
 
 from torchcask.errors import AccessError
 
 _HUGE_PAGE = 2 << 20
-# Of so many blocks, one tries the kind of page that was slower.
-_RETRY = 12
+_USE_HUGE_PAGES, _POPULATE = 14, 23  # Linux's MADV_HUGEPAGE and MADV_POPULATE_WRITE
+_LIBC = ctypes.CDLL(None)
 
 
 def allocate(size: int) -> memoryview:
@@ -31,23 +33,40 @@ def allocate_arena(size: int) -> memoryview:
 class PageChooser:
     """Asks for huge pages while they fill faster than small ones.
 
-    They usually do, by half. On a virtual machine whose host has taken free huge pages back, they
-    take twice as long. Nothing but trying tells which.
+    They usually take a third of the time. On a virtual machine whose host has taken free huge pages
+    back, they take twice as long. Nothing but trying tells which, and it changes during a load.
     """
 
     def __init__(self) -> None:
-        self._cost = {True: 0.0, False: 0.0}  # the thread's seconds for a byte, lately
-        self._count = 0
+        # The thread's seconds for a byte in each kind of page, lately.
+        self._huge, self._small = math.inf, 0.0
+        self._doubts = self._next_trial = 0  # counted in the blocks that found huge pages slower
 
     @contextlib.contextmanager
-    def filling(self, arena: memoryview, start: int, size: int) -> Iterator[None]:
-        self._count += 1
-        huge = (self._cost[True] <= self._cost[False]) == bool(self._count % _RETRY)
-        if huge:
-            low, end = start - start % _HUGE_PAGE, start + size + -(start + size) % _HUGE_PAGE
-            with contextlib.suppress(AttributeError, OSError):  # this system has none
-                cast(mmap.mmap, arena.obj).madvise(mmap.MADV_HUGEPAGE, low, end - low)
+    def filling(self, arena: memoryview, start: int, size: int, is_alone: bool) -> Iterator[None]:
+        """`is_alone` says that no other thread is running Python."""
+        is_trusted = self._huge < self._small
+        is_trial = not is_trusted and self._doubts >= self._next_trial
+        self._doubts += not is_trusted
+        if is_trial:  # one that fails costs three blocks' time, so they get ever rarer
+            self._next_trial = 3 * self._next_trial + 16
         began = time.thread_time()
+        if is_trusted or is_trial:
+            _advise(arena, start, size, _HUGE_PAGE, _USE_HUGE_PAGES)
+        elif is_alone:  # one call is quicker than a fault for each page, but holds up any malloc
+            _advise(arena, start, size, mmap.PAGESIZE, _POPULATE)
         yield
         if size >= 2 * _HUGE_PAGE:
-            self._cost[huge] = (time.thread_time() - began) / size
+            cost = (time.thread_time() - began) / size
+            if is_trusted or is_trial:
+                self._huge = cost if is_trial else (self._huge + cost) / 2
+            else:
+                self._small = cost
+
+
+def _advise(arena: memoryview, start: int, size: int, page: int, advice: int) -> None:
+    """Through ctypes, which lets go of the interpreter's lock. Advice that fails does no harm."""
+    if sys.platform == "linux" and size:
+        base = ctypes.addressof(ctypes.c_char.from_buffer(arena))
+        low, high = start - start % page, min(start + size + -(start + size) % page, len(arena))
+        _LIBC.madvise(ctypes.c_void_p(base + low), ctypes.c_size_t(high - low), advice)
