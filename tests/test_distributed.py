@@ -50,7 +50,7 @@ def test_two_ranks_read_their_own_rows_and_compute_what_one_does(path, monkeypat
         subprocess.Popen(python_command(RANK, path, rank), stdout=subprocess.PIPE)
         for rank in range(2)
     ]
-    counts = [int(rank.communicate(timeout=300)[0]) for rank in ranks]
+    counts = [int(rank.communicate(timeout=300)[0].split()[-1]) for rank in ranks]
     assert all(0.45 < count / path.stat().st_size < 0.6 for count in counts)
 
 

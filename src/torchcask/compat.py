@@ -38,3 +38,14 @@ def skip_unbacked_names(shape_env: Any, counter: str, count: int) -> None:
 def source_name(source: Any) -> str:
     """The text by which guards refer to one of dynamo's sources."""
     return str(source.name() if callable(source.name) else source.name)
+
+
+def guards_may_be_a_node() -> bool:
+    """Not for callers whose passes, as torch knows, cannot take a module in the graph."""
+    import traceback
+
+    from torch.export import _unlift
+
+    if hasattr(_unlift, "_ok_to_generate_guards_fn"):
+        return bool(_unlift._ok_to_generate_guards_fn())
+    return not any("executorch" in f.f_code.co_filename for f, _ in traceback.walk_stack(None))

@@ -11,6 +11,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -34,7 +35,7 @@ def results(module, calls):
         except Exception:
             found.append(None)
         else:
-            leaves = pytree.tree_leaves(result)
+            leaves = pytree.tree_leaves(pytree.tree_map_only(float, torch.tensor, result))
             found.append([x.detach().to_dense() if torch.is_tensor(x) else repr(x) for x in leaves])
     return found
 
@@ -70,6 +71,11 @@ def read(folder):
     for name, build in (programs.CASES | SCRIPTS).items():
         _, calls = build()  # which also registers its operators and classes
         path, expected = folder / f"{name}.cask", torch.load(folder / name)
+        if name == "stock_layers" and torch.__version__ < folder.name.partition("+")[0]:
+            # Scripting `interpolate` takes in each of its modes, and later versions have more.
+            with pytest.raises(torchcask.VersionError, match="_upsample.*does not have it"):
+                torchcask.load(path)
+            continue
         assert_alike(results(torchcask.load(path), calls), expected, path)
         if name not in SCRIPTS:
             assert_alike(results(torchcask.load_exported(path).module(), calls), expected, path)

@@ -255,7 +255,7 @@ LAYERS = {
     "dropout": lambda: nn.Dropout(0.5),
     "batch_norm": lambda: nn.BatchNorm1d(4),
     "instance_norm": lambda: nn.InstanceNorm1d(5, track_running_stats=True),
-    "lstm": lambda: nn.LSTM(4, 4, 2, dropout=0.5),
+    "lstm": lambda: nn.Sequential(nn.LSTM(4, 4, 2, dropout=0.5)),
 }
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch._export import verifier
-from torch.export import ExportedProgram, _unlift
+from torch.export import ExportedProgram
 
+from torchcask import compat
 from torchcask.export.guards import encode_guards, without_bases
 from torchcask.export.signature import encode_convention, user_values
 from torchcask.export.symbols import SymbolEncoder
@@ -29,7 +30,7 @@ class LoadedProgram(ExportedProgram):
         module.validate_inputs = False  # type: ignore[assignment]
         module.register_forward_pre_hook(guards.normalize, with_kwargs=True, prepend=True)
         # In the graph, where torch puts its own, they outlive a copy. Hooks do not.
-        guards.is_in_graph = bool(placeholders) and _unlift._ok_to_generate_guards_fn()
+        guards.is_in_graph = bool(placeholders) and compat.guards_may_be_a_node()
         if guards.is_in_graph:
             module._guards_fn = guards
             stack = torch.fx._utils.first_call_function_nn_module_stack(module.graph)

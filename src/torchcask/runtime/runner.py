@@ -92,7 +92,9 @@ def _unwinding(run: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return run(*args)
         finally:
-            functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+            while functorch.get_dynamic_layer_stack_depth() > depth:
+                transform = functorch.peek_interpreter_stack().key().name.lower()
+                getattr(functorch, f"_{transform}_decrement_nesting")()
 
     return unwinding
 

@@ -14,7 +14,7 @@ ITEM_SIZES: dict[str, int] = {
     **dict.fromkeys((
         "bool", "int8", "uint8", "qint8", "quint8", "quint4x2", "quint2x4",
         "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
-        "float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2",
+        "float8_e5m3fnu", "float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2",
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)),
     ), 1),
     **dict.fromkeys(("int16", "uint16", "float16", "bfloat16", "bits16"), 2),
