@@ -5,6 +5,7 @@ Each imports what it needs: so `open` needs no torch, and a load's imports set o
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import gc
 import io
@@ -190,7 +191,7 @@ def deserialize(
     file.name = "<serialized program>"
     with _collector_paused(), open(file) as archive, about(archive.name):
         entry = archive.manifest.programs[0]
-        document = decode_document(bytes(program), entry)
+        document = decode_document(bytes(program).removeprefix(codecs.BOM_UTF8), entry)
         return decode_program(
             archive, entry, document, document.details, device, allow, expected_opset_version
         )

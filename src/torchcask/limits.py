@@ -1,40 +1,40 @@
 """How much a file may ask of its reader. `save` applies them too, so what it writes loads.
 
-The comments give the most that SmolLM2-135M uses; a 1,000-layer model has 35 times its nodes.
+For scale: the largest record of SmolLM2-135M, with 30 layers, is 0.23 MB and has 28,000 values.
 """
 
 from torchcask.errors import LimitError
 
-# Any record that is not a storage, and the index. 0.4 MB.
+# Any record that is not a storage, and the index.
 MAX_METADATA_BYTES = 128 << 20
 # Values in one such record, counted before any is built. This bounds the number of nodes,
-# tensors and records alike. 60,000.
+# tensors and records alike.
 MAX_METADATA_ITEMS = 16_000_000
-# Lists in lists, graphs in graphs, types in types, and terms in an expression. 4.
+# Lists in lists, graphs in graphs, types in types, and terms in an expression.
 MAX_NESTING = 64
-# Modules in modules, and frames in a stack of source places. 6.
+# Modules in modules, and frames in a stack of source places.
 MAX_PATH_DEPTH = 256
 # Tensor subclasses in tensor subclasses.
 MAX_SUBCLASS_NESTING = 8
 # Plain tensors in one tensor subclass, at any depth.
 MAX_TENSOR_PARTS = 1024
-# Submodules of a TorchScript module, a shared one counted each time. 400.
+# Submodules of a TorchScript module, a shared one counted each time.
 MAX_SUBMODULES = 1_000_000
-# Types in one TorchScript type, written out. 200.
+# Types in one TorchScript type, written out.
 MAX_TYPE_SIZE = 16_384
-# Characters in the name of a weight, a value, an operator or a record. 60.
+# Characters in the name of a weight, a value, an operator or a record.
 MAX_NAME_LENGTH = 4096
-# Characters in an operator's schema. 200.
+# Characters in an operator's schema.
 MAX_SCHEMA_LENGTH = 16_384
-# Dimensions of a tensor. 5.
+# Dimensions of a tensor.
 MAX_RANK = 64
-# Terms in one shape expression or guard, with powers multiplied out. 5.
+# Terms in one shape expression or guard, with powers multiplied out.
 MAX_EXPRESSION_SIZE = 4096
-# Bits in an integer that an expression works out. 64.
+# Bits in an integer that an expression works out.
 MAX_INTEGER_BITS = 4096
-# The directory of a zip: some 200,000 members. 20 kB.
+# The directory of a zip: some 200,000 members.
 MAX_ZIP_DIRECTORY_BYTES = 16 << 20
-# A compressed zip may inflate to this many times its size, plus the allowance. 1.3.
+# A compressed zip may inflate to this many times its size, plus the allowance.
 MAX_INFLATION_RATIO = 400
 INFLATION_ALLOWANCE = 128 << 20
 

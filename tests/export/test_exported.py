@@ -302,3 +302,13 @@ def test_an_example_input_that_is_a_view_of_another_tensor(strict):
     flat = torch.arange(8.0).view(2, 4)
     for module in both(export(lambda self, x: x + self.b, flat, b=nn.Buffer(flat), strict=strict)):
         assert torch.equal(module(torch.ones(2, 4)), flat + 1)
+
+
+def test_serialized_json_may_be_saved_by_an_editor():
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin().cos(), lambda x: -x, (x,))
+
+    text, weights = torchcask.serialize(ep := export(forward, X))
+    edited = json.dumps(json.loads(text), indent=2, sort_keys=True).replace("\n", "\r\n")
+    loaded = torchcask.deserialize(edited.encode("utf-8-sig"), weights)
+    assert torch.equal(loaded.module()(X), ep.module()(X))

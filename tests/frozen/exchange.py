@@ -73,7 +73,7 @@ def read(folder):
         path, expected = folder / f"{name}.cask", torch.load(folder / name)
         if name == "stock_layers" and torch.__version__ < folder.name.partition("+")[0]:
             # Scripting `interpolate` takes in each of its modes, and later versions have more.
-            with pytest.raises(torchcask.VersionError, match="_upsample.*does not have it"):
+            with pytest.raises(torchcask.VersionError, match=r"_upsample.*does not have it"):
                 torchcask.load(path)
             continue
         assert_alike(results(torchcask.load(path), calls), expected, path)

@@ -129,7 +129,9 @@ def test_a_wrong_file_is_named_for_what_it_is(path, make, named):
 
 
 def test_what_is_no_file_at_all(tmp_path):
+    torchcask.save(mlp(), just_written := io.BytesIO())
     for src, message in [
+        (just_written, "Rewind"),
         (tmp_path / "absent", "No such file"),
         (tmp_path, "folder without"),
         (io.StringIO(), "'rb'"),

@@ -273,3 +273,17 @@ def test_metadata_is_json_or_refused(path):
     for wrong in (float("nan"), b"", {1: 2}, torch.ones(1), dataclasses, os.environb):
         with pytest.raises(torchcask.UnsupportedError, match=r"metadata\['key'\]"):
             saved(mlp(), metadata={"key": wrong})
+
+
+def test_a_buffer_that_the_graph_resizes():
+    from torch.ao import quantization as q
+
+    observer = q.FusedMovingAvgObsFakeQuantize(
+        q.MovingAveragePerChannelMinMaxObserver, qscheme=torch.per_channel_affine
+    )
+    x = torch.randn(3, 4)
+    grower = export(lambda self, x: x + self.b.resize_(4).fill_(2), x, b=nn.Buffer(torch.zeros(1)))
+    for ep in (torch.export.export(observer, (x,)), grower):
+        modules = both(ep)
+        want = ep.module()(x)
+        assert all(torch.equal(module(x), want) for module in modules)

@@ -67,7 +67,8 @@ def decode_program(
             details, types=tuple(retarget_type(t, devices, {}) for t in details.types)
         )
     weights = {name: manifest.weights[index] for name, index in entry.weights.items()}
-    with loading_tensors(archive, [weight.tensor for weight in weights.values()], device) as built:
+    rows = [weight.tensor for weight in weights.values()]
+    with loading_tensors(archive, rows, device, False, program.operators) as built:
         pass
     tensors = {name: built[weight.tensor] for name, weight in weights.items()}
     state = {n: t for n, t in tensors.items() if weights[n].role in ("parameter", "buffer")}

@@ -81,7 +81,7 @@ def _encode_program(
         tuple(notes.types.rows),
         tuple(notes.modules.rows),
         tuple(notes.sources.rows),
-        tuple(graphs.described),
+        tuple(graphs.described[id(each)] for _, each in graph.walk()),
         tuple(ModuleCall(c.fqn, c.signature and encode_convention(c.signature)) for c in calls),
     )
     notes.warn()

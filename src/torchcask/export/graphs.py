@@ -27,7 +27,7 @@ class GraphEncoder:
     def __init__(self, notes: NoteEncoder) -> None:
         self._notes = notes
         self.operators: Table[p.Operator] = Table()
-        self.described: list[GraphNotes] = []
+        self.described: dict[int, GraphNotes] = {}  # by the id of the stored graph
         self.embedded: dict[str, torch.Tensor] = {}
         self._numbers: dict[int, tuple[int, Any]] = {}
 
@@ -35,8 +35,6 @@ class GraphEncoder:
         self, module: fx.GraphModule, path: str = "", weights: Container[str] = ()
     ) -> p.Graph:
         check_limit("the nesting of graphs", path.count("/"), MAX_NESTING)
-        place = len(self.described)
-        self.described.append(GraphNotes(()))  # before those of the graphs inside
         inputs, nodes, output = [], [], None
         attributes: dict[str, Any] = {}
         try:
@@ -55,12 +53,11 @@ class GraphEncoder:
             raise UnsupportedError("a graph has no output node. Export it again.")
         notes = [self._notes.encode(n.meta, n.name in weights) for n in inputs]
         notes += [self._notes.encode(n.meta) for n in (*(node for node, _ in nodes), output)]
-        self.described[place] = GraphNotes(
-            tuple(notes), output.name, self._notes.plain(module.meta)
-        )
-        return p.Graph(
-            tuple(n.name for n in inputs), tuple(n for _, n in nodes), result, attributes
-        )
+        names = tuple(node.name for node in inputs)
+        graph = p.Graph(names, tuple(stored for _, stored in nodes), result, attributes)
+        meta = self._notes.plain(module.meta)
+        self.described[id(graph)] = GraphNotes(tuple(notes), output.name, meta)
+        return graph
 
     def _node(
         self, node: fx.Node, module: fx.GraphModule, path: str, attributes: dict[str, Any]
@@ -131,12 +128,12 @@ class GraphDecoder:
         """A module with the graph's attributes, the graph, and its module's metadata."""
         described = next(self._described)
         root, graph = torch.nn.Module(), fx.Graph()
-        for name, attribute in stored.attributes.items():
+        for name in sorted(stored.attributes):  # as `Graph.walk` goes
             *path, last = check_path(name, "graph attribute", fx.GraphModule).split(".")
             owner = root
             for part in path:
                 owner = owner._modules.setdefault(part, torch.nn.Module())  # type: ignore[assignment]
-            setattr(owner, last, self._attribute(attribute))
+            setattr(owner, last, self._attribute(stored.attributes[name]))
         values: dict[str, fx.Node] = {}
 
         def other(argument: Argument) -> Any:

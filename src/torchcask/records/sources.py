@@ -116,7 +116,10 @@ def from_object(file: IO[bytes]) -> Source:
         raw = getattr(file, "raw", file)
         if type(raw) is io.FileIO:
             return FileSource(io.FileIO(os.dup(raw.fileno())))
-    return ObjectSource(file)
+    position = file.tell()
+    if not (source := ObjectSource(file)).size and position:
+        raise UsageError("the file object is at its end. Rewind it with seek(0).")
+    return source
 
 
 def _spooled(stream: IO[bytes]) -> Source:

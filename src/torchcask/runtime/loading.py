@@ -48,7 +48,8 @@ def load_module(
     devices = device_changes(manifest, list(programs.values()), device)
     rows = [weight.tensor for weight in manifest.weights]
     slots = Slots(manifest.weights)
-    with loading_tensors(archive, rows, device, mmap) as tensors:
+    operators = [operator for program in programs.values() for operator in program.operators]
+    with loading_tensors(archive, rows, device, mmap, operators) as tensors:
         module = LoadedModule(Plan(manifest, slots, executables, devices, {}))
     slots.set(module, [tensors[row] for row in rows])
     return module if dtype is None else module.to(dtype)

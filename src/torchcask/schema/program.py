@@ -153,10 +153,10 @@ class Graph(Section, frozen=True, tag="graph"):
     attributes: "dict[str, Graph | Embedded | Structure | Function]" = {}
 
     def walk(self, path: str = "") -> "Iterator[tuple[str, Graph]]":
-        """This graph and all inside it, each with its dotted path."""
+        """This graph and all inside it, with their paths. By name, as JSON's keys have no order."""
         yield path, self
-        for name, attribute in self.attributes.items():
-            if isinstance(attribute, Graph):
+        for name in sorted(self.attributes):
+            if isinstance(attribute := self.attributes[name], Graph):
                 yield from attribute.walk(f"{path}.{name}" if path else name)
 
     def map_nodes(self, change: Callable[[Node], Node]) -> "Graph":

@@ -45,7 +45,7 @@ def load_script(
     devices = device_changes(manifest, [script], device)
     rows = range(len(manifest.tensors))
     builder = _Builder(script, targets, shapes if isinstance(shapes, Shapes) else None, devices)
-    with loading_tensors(archive, rows, device, mmap) as builder.tensors:
+    with loading_tensors(archive, rows, device, mmap, script.operators) as builder.tensors:
         # Sparse and quantized tensors are there only after the block, and a graph may hold one.
         if is_early := len(builder.tensors) == len(rows):
             builder.attempt(builder.declare)

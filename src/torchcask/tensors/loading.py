@@ -13,6 +13,7 @@ from torchcask.records.bulk import BulkRead
 from torchcask.records.crew import run_all
 from torchcask.records.interface import BLOCK, Piece, Reader
 from torchcask.schema.manifest import View, storage_record
+from torchcask.schema.program import Operator
 from torchcask.tensors.decoding import build_tensors, check_classes, with_parts
 
 DeviceLike = torch.device | str | int | None
@@ -43,11 +44,16 @@ def require_device(name: str) -> None:
 
 @contextlib.contextmanager
 def loading_tensors(
-    archive: Archive, rows: Iterable[int], device: str | None, mmap: bool = False
+    archive: Archive,
+    rows: Iterable[int],
+    device: str | None,
+    mmap: bool = False,
+    operators: Iterable[Operator] = (),
 ) -> Iterator[dict[int, torch.Tensor]]:
     """Tensors by row. Threads fill them during the block; after it they are whole and checked.
 
-    Inside the block only plain tensors are there, and their data must not be read.
+    Inside the block only plain tensors are there, and their data must not be read. `operators` are
+    those that will run on them.
     """
     manifest, reader = archive.manifest, archive.reader
     rows = with_parts(manifest, rows)
@@ -57,14 +63,19 @@ def loading_tensors(
     targets = {i: home if home == "meta" else device or home for i, home in sorted(homes.items())}
     for target in set(targets.values()):
         require_device(target)
-    on_host = {storage_record(i): i for i, target in targets.items() if target == "cpu"}
+    resized = set()  # torch can resize only the storages that it has allocated
+    if any(_may_resize(operator.name) for operator in operators):
+        resized = {v.storage for row, v in views.items() if not manifest.tensors[row].parameter}
+    on_host = {
+        storage_record(i): i for i, to in targets.items() if to == "cpu" and i not in resized
+    }
     bulk = BulkRead(reader, on_host, mmap)
     with bulk.crew:
         storages = {on_host[name]: storage_of(buffer) for name, buffer in bulk.buffers.items()}
         elsewhere = {
             index: _allocate(manifest.storages[index].size, target)
             for index, target in targets.items()
-            if target != "cpu"
+            if target != "cpu" or index in resized
         }
         if streamed := {storage_record(i): t for i, t in elsewhere.items() if not t.is_meta}:
             stream_to(reader, streamed)
@@ -73,6 +84,14 @@ def loading_tensors(
         build_tensors(manifest, views, storages, built)
         yield built
     build_tensors(manifest, [row for row in rows if row not in views], storages, built)
+
+
+def _may_resize(operator: str) -> bool:
+    return (
+        "resize" in operator
+        or "fused_moving_avg" in operator
+        or operator.endswith((".out", "_out"))
+    )
 
 
 def storage_of(buffer: memoryview) -> torch.UntypedStorage:
@@ -91,7 +110,7 @@ def _allocate(size: int, device: str) -> torch.Tensor:
 
 
 def stream_to(reader: Reader, targets: dict[str, torch.Tensor]) -> None:
-    """Fills tensors of bytes on other devices. The host holds one block for each thread."""
+    """Fills tensors of bytes that torch has allocated. The host holds one block for each thread."""
     import ctypes
 
     staging = threading.local()

@@ -73,7 +73,7 @@ class GraphReader:
         self.sizes = sizes
         self.operators: Table[p.Operator] = Table()
         self.notes = NoteEncoder(SymbolEncoder())
-        self.described: list[GraphNotes] = []
+        self.described: dict[int, GraphNotes] = {}  # by the id of the graph
         self._numbers: dict[str, int] = {}
         self._bound: set[str] = set()
 
@@ -130,8 +130,6 @@ class GraphReader:
     ) -> p.Graph:
         """`names` are those of the inputs, which the graph does not give its constant ones."""
         check_limit("the nesting of graphs", depth, MAX_NESTING)
-        place = len(self.described)
-        self.described.append(GraphNotes(()))
         body = _Body(self, graph, depth)
         inputs = [plain_argument(*variant(each)) for each in graph["inputs"]]
         names = names or [each if isinstance(each, str) else body.fresh("arg") for each in inputs]
@@ -141,22 +139,17 @@ class GraphReader:
                 body.add(node)
         results = tuple(plain_argument(*variant(each)) for each in graph["outputs"])
         output = results[0] if graph.get("is_single_tensor_return") else a.Tuple(results)
-        used = {
-            leaf
-            for n in body.nodes
-            for x in n.arguments()
-            for leaf in a.leaves(x)
-            if isinstance(leaf, str)
-        }
-        used |= {leaf for leaf in a.leaves(output) if isinstance(leaf, str)}
+        arguments = (output, *(argument for node in body.nodes for argument in node.arguments()))
+        used = {leaf for leaf in a.leaves(a.List(arguments)) if isinstance(leaf, str)}
         kept = [
             at
             for at, node in enumerate(body.nodes)
             if node.name in used or node.name not in body.items
         ]
         notes += [*(body.notes[at] for at in kept), Note()]
-        self.described[place] = GraphNotes(tuple(notes), body.fresh("output"))
-        return p.Graph(tuple(names), tuple(body.nodes[at] for at in kept), output, body.attributes)
+        made = p.Graph(tuple(names), tuple(body.nodes[at] for at in kept), output, body.attributes)
+        self.described[id(made)] = GraphNotes(tuple(notes), body.fresh("output"))
+        return made
 
 
 class _Body:

@@ -139,7 +139,7 @@ def _program(stored: Mapping[str, Any]) -> tuple[p.Program, Details]:
         tuple(reader.notes.types.rows),
         tuple(reader.notes.modules.rows),
         tuple(reader.notes.sources.rows),
-        tuple(reader.described),
+        tuple(reader.described[id(each)] for _, each in graph.walk()),
         tuple(calls),
     )
     # Structs check their fields' types only when they are decoded.
