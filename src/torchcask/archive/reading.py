@@ -197,12 +197,8 @@ class StoredTensor:
     def __init__(self, archive: Archive, weight: Weight) -> None:
         form = archive.manifest.tensors[weight.tensor].form
         self._archive = archive
-        self.name, self.role, self.dtype, self.shape = (
-            weight.name,
-            weight.role,
-            form.dtype,
-            form.shape,
-        )
+        self.name, self.role = weight.name, weight.role
+        self.dtype, self.shape = form.dtype, form.shape
         self.index = weight.tensor  # the same for tied weights
 
     @property

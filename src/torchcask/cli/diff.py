@@ -117,11 +117,7 @@ def _compare_tensors(old: Archive, one: Weight, new: Archive, other: Weight) -> 
 
 
 def _compare_views(old: Archive, first: View, new: Archive, second: View) -> str | None:
-    alike = (first.dtype, first.conjugate, first.negative) == (
-        second.dtype,
-        second.conjugate,
-        second.negative,
-    )
+    alike = len({(view.dtype, view.conjugate, view.negative) for view in (first, second)}) == 1
     count, largest, moved, size = 0, 0.0, 0.0, 0.0
     for one, other in zip(
         blocks(raw_elements(old, first)), blocks(raw_elements(new, second)), strict=True
@@ -134,10 +130,8 @@ def _compare_views(old: Archive, first: View, new: Archive, second: View) -> str
             if same_bits:
                 continue
             if before is None or after is None:
-                count, largest = (
-                    count + (int((one != other).sum()) if alike else len(one)),
-                    math.nan,
-                )
+                count += int((one != other).sum()) if alike else len(one)
+                largest = math.nan
                 continue
             differs = (
                 one != other if alike else (before != after) & ~(np.isnan(before) & np.isnan(after))

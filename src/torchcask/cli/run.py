@@ -80,10 +80,8 @@ def _call(archive: Archive, name: str | None, given: Given, device: str | None) 
         raise UsageError(
             f"it has no program {name!r}. Choose one with --program: {', '.join(names)}."
         )
-    program, details = (
-        archive.programs[first if methods else name],
-        archive.details(first if methods else name),
-    )
+    stored = first if methods else name
+    program, details = archive.programs[stored], archive.details(stored)
     if isinstance(program, Program) and isinstance(details, Details):
         return name, exported_inputs(program, details, given, device)
     assert isinstance(program, Script) and isinstance(details, Shapes)
@@ -97,12 +95,7 @@ def _name(path: Any) -> str:
 
 def _write(outputs: dict[str, Any], path: str) -> None:
     tensors = {
-        name: torch.as_tensor(value)
-        .detach()
-        .cpu()
-        .to_dense()
-        .resolve_conj()
-        .clone(memory_format=torch.contiguous_format)
+        name: _plain(torch.as_tensor(value))
         for name, value in outputs.items()
         if isinstance(value, torch.Tensor | int | float | complex)
     }
@@ -123,6 +116,11 @@ def _write(outputs: dict[str, Any], path: str) -> None:
         ) from None
     with open_sink(path) as sink:
         sink.write(data.getbuffer())
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.detach().cpu().to_dense().resolve_conj()
+    return dense.clone(memory_format=torch.contiguous_format)
 
 
 def _array(name: str, tensor: torch.Tensor) -> Any:

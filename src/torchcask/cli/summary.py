@@ -201,13 +201,8 @@ def program_lines(program: dict[str, Any]) -> Iterator[str]:
     ]
     rows += [("output", each["name"], each["type"]) for each in program.get("outputs", ())]
     for size, (lower, upper) in program.get("ranges", {}).items():
-        rows.append(
-            (
-                "size",
-                size,
-                f"{'any' if lower is None else lower} to {'any' if upper is None else upper}",
-            )
-        )
+        low, high = ("any" if bound is None else bound for bound in (lower, upper))
+        rows.append(("size", size, f"{low} to {high}"))
     rows += [("writes", target, "") for target in program.get("writes", ())]
     rows += [("opset", name, str(version)) for name, version in program["opset_version"].items()]
     yield from table(rows)

@@ -57,14 +57,8 @@ def convert(
                 )
             contents = found.contents() if isinstance(found, Archive) else found
             total = sum(contents.manifest.storages[index].size for index in contents.storages)
-            write_contents(
-                contents,
-                dest,
-                str(layout),
-                str(encoding),
-                storage_options,
-                progress and progress(total),
-            )
+            advance = progress and progress(total)
+            write_contents(contents, dest, str(layout), str(encoding), storage_options, advance)
 
 
 def _exists(dest: Location, options: StorageOptions) -> bool:

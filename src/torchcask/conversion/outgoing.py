@@ -127,11 +127,7 @@ def _pt2(archive: Archive, path: str, name: str | None, allow: Iterable[str]) ->
                     torch.nn.Parameter(plain, tensor.requires_grad) if is_parameter else plain
                 )
     ep._example_inputs = _zero_inputs(ep, program)
-    trees = [
-        t
-        for root in (program.convention.inputs, program.convention.outputs)
-        for t in _subtrees(root)
-    ]
+    trees = [*_subtrees(program.convention.inputs), *_subtrees(program.convention.outputs)]
     with _under_stored_names(trees):
         torch.export.save(ep, path)
     losses = []

@@ -31,12 +31,8 @@ class _Search:
     def __init__(
         self, program: p.Program, rows: Mapping[str, int], table: TensorTable, trimmed: set[str]
     ) -> None:
-        self._operators, self._rows, self._table, self._trimmed = (
-            program.operators,
-            rows,
-            table,
-            trimmed,
-        )
+        self._operators, self._rows = program.operators, rows
+        self._table, self._trimmed = table, trimmed
 
     def visit(self, graph: p.Graph, direct: Mapping[str, str], views: Mapping[str, str]) -> None:
         """`views` leads from each value that may be a view of a trimmed weight to that weight."""

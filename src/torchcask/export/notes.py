@@ -23,13 +23,8 @@ from torchcask.values.classes import find
 
 # Kept in their own fields.
 _KEPT = {
-    "val",
-    "nn_module_stack",
-    "stack_trace",
-    "torch_fn",
-    "source_fn_stack",
-    "unbacked_bindings",
-}
+    "val", "nn_module_stack", "stack_trace", "torch_fn", "source_fn_stack", "unbacked_bindings",
+}  # fmt: skip
 # The tracer's bookkeeping: it follows from the rest, or differs from run to run.
 _DROPPED = {
     "tensor_meta", "example_value", "eager_input_vals", "from_node", "seq_nr", "desc",

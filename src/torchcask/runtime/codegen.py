@@ -95,12 +95,8 @@ class _Body:
         self._fetched: dict[str, str] = {}
 
     def lines(self) -> list[str]:
-        registers, known, text, last_use = (
-            self.registers,
-            self._generator.names,
-            self._text,
-            self._last_use,
-        )
+        registers, known = self.registers, self._generator.names
+        text, last_use = self._text, self._last_use
         lines = [f" return {text(self._graph.output)}"]
         for node in reversed(self._graph.nodes):
             self._result = result = registers.pop(node.name, None)
@@ -190,13 +186,11 @@ def _folded(lines: list[str]) -> list[str]:
     for at, window in reversed(list(enumerate(zip(*(lines[i:] for i in range(4)), strict=False)))):
         periods[at] = seen.get(window, at) - at
         seen[window] = at
-    folded, at = [], 0
+    folded, at, last = [], 0, len(lines) - 1
     while at < len(lines):
         period, end = periods[at], at + 1
-        if (
-            0 < period <= _LONGEST_PERIOD
-            and lines[at + period // 2] == lines[min(at + period + period // 2, len(lines) - 1)]
-        ):
+        half = at + period // 2  # a cheap test, before whole blocks are compared
+        if 0 < period <= _LONGEST_PERIOD and lines[half] == lines[min(half + period, last)]:
             block, end = lines[at : at + period], at + period
             while lines[end : end + period] == block:
                 end += period

@@ -148,9 +148,8 @@ def _leaf_check(kind: Type | None, path: str, check_dtype: bool) -> Callable[[An
 def _same(value: Any, constant: Any) -> bool:
     if isinstance(constant, float):  # NaN is itself, and the two zeros differ
         return isinstance(value, float) and float(value).hex() == constant.hex()
-    alike = isinstance(value, type(constant)) and isinstance(value, bool) == isinstance(
-        constant, bool
-    )
+    both_or_neither_bool = isinstance(value, bool) == isinstance(constant, bool)
+    alike = isinstance(value, type(constant)) and both_or_neither_bool
     return bool(constant == value) if alike or not isinstance(constant, int | str | None) else False
 
 

@@ -85,11 +85,8 @@ def _fields_of(value: Any, tree: Tree, cls: Any, context: Any, names: list[str |
         items, found = pytree.SUPPORTED_NODES[kind].flatten_fn(value)
         # The class may have been imported since the load.
         return items if found == (context if kind is cls else node_type(tree)[1]) else None
-    return (
-        _by_name(value, tree, names)
-        if issubclass(kind, StandIn) or issubclass(cls, StandIn)
-        else None
-    )
+    stands_in = issubclass(kind, StandIn) or issubclass(cls, StandIn)
+    return _by_name(value, tree, names) if stands_in else None
 
 
 def _by_name(value: Any, tree: Tree, names: list[str | int]) -> list[Any] | None:

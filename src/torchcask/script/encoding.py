@@ -141,13 +141,8 @@ class _Bodies:
         )
 
     def _constant(self, node: Any) -> Argument:
-        if node.output().type().kind() in (
-            "ListType",
-            "DictType",
-            "TupleType",
-            "EnumType",
-            "ClassType",
-        ):
+        kind = node.output().type().kind()
+        if kind in ("ListType", "DictType", "TupleType", "EnumType", "ClassType"):
             return self._state.value(probes.of_constant(node), None)
         return self._state.plain(node.output().toIValue() if node.hasAttributes() else None)
 

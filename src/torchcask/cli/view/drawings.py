@@ -113,6 +113,10 @@ class _Value(NamedTuple):
     text: str = ""
 
 
+def _sources(values: list[_Value]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(box for value in values for box in value.boxes))
+
+
 class _Unfolded:
     """A method with the calls of its submodules written out."""
 
@@ -135,16 +139,8 @@ class _Unfolded:
             values.append(_Value((len(self.boxes),), text=each.name))
             self.boxes.append(Box("input", each.name, each.name, self._type(each.type, rows, at)))
         result = self._call(name, values, None)
-        self.boxes.append(
-            Box(
-                "output",
-                "out",
-                "out",
-                script.spell(method.returns),
-                None,
-                result.boxes if result else (),
-            )
-        )
+        sources = result.boxes if result else ()
+        self.boxes.append(Box("output", "out", "out", script.spell(method.returns), None, sources))
 
     def _type(self, kind: int, rows: tuple[int | None, ...], number: int) -> str:
         row = rows[number] if rows else None
@@ -177,33 +173,20 @@ class _Unfolded:
             first = len(values)
             values += [_Value()] * len(each.outputs)
             for inner in each.blocks:
-                values += [
-                    _Value(tuple(box for value in inputs for box in value.boxes), text="carried")
-                ] * len(inner.inputs)
+                values += [_Value(_sources(inputs), text="carried")] * len(inner.inputs)
                 self._block(inner, values, rows, module)
                 inputs += [values[number] for number in inner.outputs]
-            operator, name = self._script.operators[each.operator], f"v{len(self.boxes)}"
-            values[first : first + len(each.outputs)] = [
-                _Value((len(self.boxes),), text=name)
-            ] * len(each.outputs)
-            self.boxes.append(
-                Box(
-                    "node",
-                    name,
-                    _short(operator),
-                    ", ".join(
-                        self._type(kind, rows, first + at) for at, kind in enumerate(each.outputs)
-                    ),
-                    module,
-                    tuple(dict.fromkeys(box for value in inputs for box in value.boxes)),
-                    tuple(
-                        self._names[v.fixed]
-                        for v in inputs
-                        if isinstance(v.fixed, str) and v.fixed in self._names
-                    ),
-                    f"{operator_name(operator)}({', '.join(value.text for value in inputs)})",
-                )
-            )
+            types = (self._type(kind, rows, first + at) for at, kind in enumerate(each.outputs))
+            self.boxes.append(box := self._box(each, ", ".join(types), inputs, module))
+            made = _Value((len(self.boxes) - 1,), text=box.name)
+            values[first : first + len(each.outputs)] = [made] * len(each.outputs)
+
+    def _box(self, each: Statement, shown: str, inputs: list[_Value], module: int) -> Box:
+        operator, name = self._script.operators[each.operator], f"v{len(self.boxes)}"
+        references = [value.fixed for value in inputs if isinstance(value.fixed, str)]
+        weights = tuple(self._names[each] for each in references if each in self._names)
+        code = f"{operator_name(operator)}({', '.join(value.text for value in inputs)})"
+        return Box("node", name, _short(operator), shown, module, _sources(inputs), weights, code)
 
     def _without_box(self, each: Statement, inputs: list[_Value], module: int) -> _Value | None:
         """The result of a constant, an attribute or a call, none of which is worth a box."""

@@ -15,7 +15,9 @@ from torchcask.cli.view.drawings import drawings
 from torchcask.errors import UsageError
 from torchcask.records.destinations import open_sink
 
-_FOLDER = pathlib.Path(__file__).parent
+
+def _asset(name: str) -> str:
+    return pathlib.Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
 def render(archive: Archive) -> bytes:
@@ -32,27 +34,16 @@ def render(archive: Archive) -> bytes:
         ],
         "graphs": [drawing for name in archive.programs for drawing in drawings(archive, name)],
     }
-    licence, dagre, style, html, *own = (
-        (_FOLDER / name).read_text(encoding="utf-8")
-        for name in (
-            "dagre.LICENSE.txt",
-            "dagre.min.js",
-            "page.css",
-            "page.html",
-            "graph.js",
-            "bytes.js",
-            "page.js",
-        )
-    )
-    script = "\n".join([f"/* {licence} */", dagre, *own])
+    libraries = f"/* {_asset('dagre.LICENSE.txt')} */", _asset("dagre.min.js")
+    script = "\n".join([*libraries, *map(_asset, ("graph.js", "bytes.js", "page.js"))])
     parts = {
-        "style": style,
+        "style": _asset("page.css"),
         "script": script,
         # The browser runs this one script, and fetches nothing.
         "hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "data": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     }
-    return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], html).encode()
+    return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], _asset("page.html")).encode()
 
 
 def write(page: bytes, path: str) -> str:

@@ -97,10 +97,8 @@ def _encode_program(
     fields["types"] = [
         replace(t, methods=tuple(replace(m, body=None) for m in t.methods)) for t in program.types
     ]
-    model, encoder = (
-        _model(f"Program{at}", fields, _domains(program)),
-        scripted.BodyEncoder(program),
-    )
+    model = _model(f"Program{at}", fields, _domains(program))
+    encoder = scripted.BodyEncoder(program)
     main = scripted.main_method(
         [(owner is program.root, m.name) for owner, m, _ in program.bodies()]
     )
@@ -127,12 +125,8 @@ def decode(data: bytes | bytearray, kind: type[T], what: str) -> T:
     try:
         model = _parse(data, what)
         (function,) = model.functions
-        fields = {
-            k: v
-            for n in function.node
-            if n.op_type == "Field"
-            for k, v in decode_attributes(n.attribute)
-        }
+        nodes = [node for node in function.node if node.op_type == "Field"]
+        fields = dict(pair for node in nodes for pair in decode_attributes(node.attribute))
         if kind is Program or kind is Script:
             _add_graphs(fields, _graphs(model, function), kind is Program)
         return msgspec.convert(fields, kind)

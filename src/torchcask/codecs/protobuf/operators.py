@@ -17,13 +17,8 @@ def onnx_names(operators: Sequence[Operator]) -> list[Name]:
     for operator in operators:
         namespace, _, rest = operator.name.partition("::")
         op_type, _, overload = rest.partition(".")
-        names.append(
-            (
-                namespace,
-                op_type,
-                overload + (f"#{seen[operator.name]}" if seen[operator.name] else ""),
-            )
-        )
+        number = f"#{seen[operator.name]}" if seen[operator.name] else ""
+        names.append((namespace, op_type, overload + number))
         seen[operator.name] += 1
     return names
 

@@ -26,6 +26,10 @@ from torchcask.schema.verifier import verify_program
 from torchcask.tensors.weights import WeightTable, program_weights
 
 _SCHEMA_MAJOR = 8
+# The JSON is walked as it comes, and any part of it may be missing or of another type.
+_MALFORMED = (
+    LookupError, TypeError, ValueError, AttributeError, SyntaxError, RuntimeError, ArithmeticError,
+)  # fmt: skip
 # Each kind of input or output: our role for it, and the key of its target.
 _INPUTS: dict[str, tuple[Any, str]] = {
     "parameter": ("parameter", "parameter_name"),
@@ -47,16 +51,7 @@ _OUTPUTS: dict[str, tuple[Any, str]] = {
 def import_pt2(archive: TorchZip, trust: bool) -> Contents:
     try:
         return _import(archive, trust)
-    # The JSON is walked as it comes, and any part of it may be missing or of another type.
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        SyntaxError,
-        RuntimeError,
-        ArithmeticError,
-    ) as error:
+    except _MALFORMED as error:
         if isinstance(error, CaskError):
             raise
         raise InvalidError(f"it is not as torch writes a .pt2 ({error!r:.300})") from error
@@ -75,10 +70,8 @@ def _import(archive: TorchZip, trust: bool) -> Contents:
     for model, name in zip(models, names, strict=True):
         check_json_size("the program", data := archive.read_metadata(f"models/{model}.json"))
         program, described = _program(json.loads(data))
-        state, constants = (
-            dict(weights.read(model, "weights")),
-            dict(weights.read(model, "constants")),
-        )
+        state = dict(weights.read(model, "weights"))
+        constants = dict(weights.read(model, "constants"))
         verify_program(program, state.keys() | constants.keys())
         rows.append(table.add_program(name, "export", program_weights(program, state, constants)))
         devices |= {rows[-1][k]: weights.devices.get(id(t)) for k, t in (constants | state).items()}
