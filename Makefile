@@ -11,6 +11,7 @@ export UV_COMPILE_BYTECODE := 1
 .PHONY: demo test lint versions bench fuzz
 
 demo: .venv/.base
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python examples/demo.py
 
 test: lint

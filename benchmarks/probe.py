@@ -65,6 +65,7 @@ WAYS = {
     "pt2": (".pt2", lambda path: torch.export.load(path).module()),
     "pt2_exported": (".pt2", lambda path: torch.export.load(path)),
     "script": (".script.cask", cask),
+    "shaped": (".script.cask", lambda path: cask(path, restore_shapes=True)),
     "jit": (".pt", lambda path: torch.jit._serialization.load(path)),
     "cuda": (".cask", lambda path: cask(path, device="cuda")),
     "safetensors_cuda": (".safetensors", lambda path: safetensors(path, "cuda")),

@@ -91,7 +91,9 @@ def sections(results):
     yield "TorchScript", TRACED, [
         ms("jit", "`torch.jit.load`"),
         ms("script", "`load`"),
+        ms("shaped", "`load(restore_shapes=True)`"),
         ratio("jit", "script", "torch ÷ `load`"),
+        ratio("jit", "shaped", "torch ÷ `load(restore_shapes=True)`"),
     ]  # fmt: skip
     yield "Saving", MODELS, [
         ms("pt2_save", "`torch.export.save` and an fsync"),

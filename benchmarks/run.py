@@ -39,7 +39,7 @@ def python(*args):
 
 def ways_of(name):
     ways = [*QUICK, *COLD, *SLOW] if name in MODELS else ["load"]
-    ways += ["script", "jit"] * (name in TRACED)
+    ways += ["script", "shaped", "jit"] * (name in TRACED)
     if name == "bytes_3g":
         ways += ["limit", *(f"{way} {flags}" for flags in LARGE for way in ("load", "limit"))]
     ways += list(COMMANDS) * (name == "smollm2")
