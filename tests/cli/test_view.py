@@ -61,8 +61,11 @@ def test_modules_open_on_click_and_search_finds_a_node(page, path):
         tile.get_attribute("title").split()[0]: tile.bounding_box()
         for tile in page.locator("#bytes div").all()
     }
-    small, large = (areas[name]["width"] * areas[name]["height"] for name in ("0.0", "2.0"))
-    assert large / small == pytest.approx(3, rel=0.05)
+    small, large = (
+        sum(tile["width"] * tile["height"] for name, tile in areas.items() if name[0] == block)
+        for block in "02"
+    )
+    assert large / small == pytest.approx(220 / 76, rel=0.02)  # their numbers of weights
     assert page.errors == []
 
 
