@@ -82,7 +82,7 @@ def machine():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)

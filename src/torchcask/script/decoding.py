@@ -64,8 +64,9 @@ class _Builder:
         devices: Mapping[str, str],
     ) -> None:
         self._script, self._targets, self._shapes, self._devices = script, targets, shapes, devices
-        # Each submodule has its own shapes, and so needs its own graphs.
-        self._first = list(range(len(script.types))) if shapes else first_of_each_kind(script)
+        methods = (id(method) for _, method, _ in script.bodies())
+        self._rows = dict(zip(methods, shapes.methods, strict=True)) if shapes else {}
+        self._first = first_of_each_kind(script, self._rows)
         self._decoder = TypeDecoder(script, self._first, self._value)
         self._types: list[Any] = []
         self._objects: list[Any] = []
@@ -107,13 +108,12 @@ class _Builder:
         self._types = self._decoder.declare_all()
         shapes = ShapeDecoder(self._shapes, self._devices) if self._shapes else None
         bodies = BodyDecoder(script.operators, self._targets, self._types, self._value, shapes)
-        rows = iter(self._shapes.methods if self._shapes else ())
         for index, (stored, jit_type) in enumerate(zip(script.types, self._types, strict=True)):
             for method in stored.methods if self._first[index] == index else ():
                 if method.body:
                     graph = C._create_object_with_type(jit_type)._get_method(method.name).graph
                     with placed(f"method {stored.name}.{method.name}"):
-                        bodies.fill(graph, method.body, next(rows, ()))
+                        bodies.fill(graph, method.body, self._rows.get(id(method), ()))
 
     def instantiate(self) -> Any:
         for each in self._script.objects:
