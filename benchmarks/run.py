@@ -16,13 +16,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.report import chart, tables
+from benchmarks.report import STATES, chart, tables
 from benchmarks.subjects import MODELS, SYNTHETIC, TRACED
 
 # Each is a way of `probe`, with its flags.
 QUICK = ("load --call", "mapped --call", "safetensors", "limit")
 COLD = ("load --cold", "mapped --cold", "safetensors --cold", "limit --cold")
-LARGE = ("--cold", "--backed", "--cold --backed")
 SLOW = ("pt2 --call", "pt2_exported", "exported")
 COMMANDS = {
     "inspect": ["-m", "torchcask", "inspect", "{}.cask"],
@@ -41,7 +40,7 @@ def ways_of(name):
     ways = [*QUICK, *COLD, *SLOW] if name in MODELS else ["load"]
     ways += ["script", "shaped", "jit"] * (name in TRACED)
     if name == "bytes_3g":
-        ways += ["limit", *(f"{way} {flags}" for flags in LARGE for way in ("load", "limit"))]
+        ways = [way + flags for flags in STATES for way in ("load", "limit")]
     ways += list(COMMANDS) * (name == "smollm2")
     if torch.cuda.is_available() and (name in MODELS or name == "bytes_3g"):
         ways += ["cuda", "safetensors_cuda"]

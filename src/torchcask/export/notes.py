@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,10 +21,6 @@ from torchcask.schema.table import Table
 from torchcask.values.arguments import decode_argument, encode_argument
 from torchcask.values.classes import find
 
-# Kept in their own fields.
-_KEPT = {
-    "val", "nn_module_stack", "stack_trace", "torch_fn", "source_fn_stack", "unbacked_bindings",
-}  # fmt: skip
 # The tracer's bookkeeping: it follows from the rest, or differs from run to run.
 _DROPPED = {
     "tensor_meta", "example_value", "eager_input_vals", "from_node", "seq_nr", "desc",
@@ -76,7 +72,7 @@ class NoteEncoder:
         self._left_out: dict[str, None] = {}
 
     def encode(self, meta: Mapping[str, Any], is_weight: bool = False) -> Note:
-        fields: dict[str, Any] = {"meta": self.plain(meta, _KEPT) or None}
+        fields: dict[str, Any] = {"meta": self.plain(meta, _FIELDS) or None}
         for key, (field, encode) in _FIELDS.items():
             if key in meta and (meta[key] is not None or key == "val"):
                 try:
@@ -92,9 +88,7 @@ class NoteEncoder:
             )
         return Note(**fields)
 
-    def plain(
-        self, meta: Mapping[str, Any], skip: set[str] | tuple[()] = ()
-    ) -> dict[str, Argument]:
+    def plain(self, meta: Mapping[str, Any], skip: Container[str] = ()) -> dict[str, Argument]:
         found = {}
         for key, value in meta.items():
             if key == "custom" and isinstance(value, dict):
@@ -156,6 +150,7 @@ class NoteEncoder:
         }
 
 
+# The metadata that is kept in fields of its own.
 _FIELDS: dict[str, tuple[str, Any]] = {
     "val": ("type", NoteEncoder._type),
     "nn_module_stack": ("module", NoteEncoder._module),

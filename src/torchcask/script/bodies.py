@@ -1,7 +1,7 @@
 """The schema's blocks to TorchScript graphs, in the place of the declared methods' empty ones."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ def link_script(script: Script, policy: Policy) -> list[Target]:
         kind = stored.name.partition(".")[0]
         policy.check_name(stored)
         # TorchScript has overloads that `torch.ops` does not show, such as those on lists.
-        schemas: list[str | None] = list(map(str, C._jit_get_schemas_for_operator(kind)))
+        schemas: Iterable[str | None] = map(str, C._jit_get_schemas_for_operator(kind))
         unchanged = stored.schema in schemas or (stored.namespace, stored.schema) == ("prim", None)
         is_plain = stored.namespace in ("aten", "prim") and not checked_twin(stored.name, None)
         if is_plain and unchanged and not linker.upgrades(stored):

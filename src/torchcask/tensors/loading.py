@@ -75,7 +75,7 @@ def loading_tensors(
         elsewhere = {
             index: _allocate(manifest.storages[index].size, target)
             for index, target in targets.items()
-            if target != "cpu" or index in resized
+            if storage_record(index) not in on_host
         }
         if streamed := {storage_record(i): t for i, t in elsewhere.items() if not t.is_meta}:
             stream_to(reader, streamed)
