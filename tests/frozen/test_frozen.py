@@ -21,6 +21,7 @@ from torchcask.schema.script import Script, Shapes
 from torchcask.version import FORMAT_VERSION
 
 HERE = Path(__file__).parent
+RELEASED_FORMATS = [1]
 FILES = sorted(HERE.glob("format-*/torch-*/*.*.*"))
 
 
@@ -39,6 +40,7 @@ def test_a_frozen_file_gives_its_outputs(path):
     expected = expected_for(path.parent, kind)
     with torchcask.open(path) as archive:
         archive.verify()
+        assert f"format-{archive.format_version}" == path.parent.parent.name
         assert archive.metadata == {"kind": kind}
     module = torchcask.load(path, restore_shapes=True)
     found = observed(functools.partial(getattr, module), module.state_dict(), expected["calls"])
@@ -60,8 +62,9 @@ def test_a_frozen_serialized_program(folder):
     assert_results([[result.tolist()]], expected_for(folder, "plain")["results"])
 
 
-def test_the_present_format_is_frozen_in_every_layout():
-    names = {path.name for path in FILES if path.parent.parent.name == f"format-{FORMAT_VERSION}"}
+@pytest.mark.parametrize("version", RELEASED_FORMATS)
+def test_each_released_format_is_frozen_in_every_layout(version):
+    names = {path.name for path in FILES if path.parent.parent.name == f"format-{version}"}
     for kind in ("exported", "several", "scripted", "traced"):
         assert {f"{kind}.{encoding}.{layout}" for layout, encoding in FORMATS} <= names
     assert "removed_operators.json.cask" in {path.name for path in FILES}

@@ -37,6 +37,7 @@ class Archive:
     def __init__(self, name: str, reader: Reader, read_tensor: TensorReader) -> None:
         self.name, self.reader, self._read_tensor = name, reader, read_tensor
         self.layout = reader.layout
+        self.format_version = reader.version
         self._programs: dict[str, AnyProgram] = {}
         try:
             found = [each for each in EXTENSIONS if manifest_record(each) in reader.records]

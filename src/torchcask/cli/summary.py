@@ -15,7 +15,6 @@ from torchcask.schema import program as p
 from torchcask.schema.arguments import Global, Member, Settings, spell_argument
 from torchcask.schema.expressions import spell, terms
 from torchcask.schema.manifest import Manifest, Subclass
-from torchcask.version import FORMAT_VERSION
 
 _MOST_MODULES = 24
 
@@ -26,7 +25,7 @@ def summarize(archive: Archive) -> dict[str, Any]:
         "file": archive.name,
         "layout": archive.layout,
         "encoding": archive.encoding,
-        "format_version": FORMAT_VERSION,
+        "format_version": archive.format_version,
         "torchcask_version": manifest.torchcask_version,
         "torch_version": manifest.torch_version,
         "metadata": manifest.metadata,

@@ -20,7 +20,14 @@ from torchcask.errors import AccessError, CaskError, DamagedError, ForeignFileEr
 from torchcask.limits import MAX_METADATA_BYTES, check_limit
 from torchcask.records.destinations import Sink, inherit_permissions, replacing, sync_folder
 from torchcask.records.interface import FETCH_AGAIN, SMALLEST_MAPPING, Piece, Reader, Record, Writer
-from torchcask.records.listing import FOLDER, LISTING, SIGNATURE, decode_listing, encode_listing
+from torchcask.records.listing import (
+    FOLDER,
+    LISTING,
+    SIGNATURE,
+    Listing,
+    decode_listing,
+    encode_listing,
+)
 from torchcask.records.sources import FileSource
 
 _STAGING = ".torchcask-partial"
@@ -84,10 +91,10 @@ def _inside(root: str, place: str) -> str:
 def _listed_files(root: str, listing: str) -> list[Record]:
     """The records of an index whose files are still the ones that it describes."""
     try:
-        records = _read_listing(listing)
+        reader = DirectoryReader(root, _read_listing(listing))
     except (CaskError, OSError):
         return []
-    reader = DirectoryReader(root, records)
+    records = reader.records.values()
     return [
         record for record in records if record.place == _place(record) or _is_whole(reader, record)
     ]
@@ -104,9 +111,10 @@ def _sweep(root: str) -> None:
     """Removes the staging folder, and the files in its journal that the index does not list."""
     staging = os.path.join(root, _STAGING)
     with contextlib.suppress(CaskError, OSError):
-        journal = _read_listing(os.path.join(staging, LISTING))
+        journal = _read_listing(os.path.join(staging, LISTING)).records
         listing = os.path.join(root, LISTING)
-        kept = {r.place for r in _read_listing(listing)} if os.path.exists(listing) else set()
+        listed = _read_listing(listing).records if os.path.exists(listing) else []
+        kept = {record.place for record in listed}
         for record in journal:
             if record.place not in kept:
                 with contextlib.suppress(OSError):
@@ -164,7 +172,7 @@ def _open(path: str) -> FileSource:
     return FileSource(file)
 
 
-def _read_listing(path: str) -> list[Record]:
+def _read_listing(path: str) -> Listing:
     with contextlib.closing(_open(path)) as source:
         check_limit("the size of the index", source.size, MAX_METADATA_BYTES)
         return decode_listing(source.read(0, source.size))
@@ -182,8 +190,8 @@ def read_directory(root: str) -> "DirectoryReader":
 class DirectoryReader(Reader):
     layout = "directory"
 
-    def __init__(self, root: str, records: Sequence[Record]) -> None:
-        super().__init__(records)
+    def __init__(self, root: str, listing: Listing) -> None:
+        super().__init__(listing.records, listing.version)
         self._root = root
 
     def record(self, name: str) -> Record:

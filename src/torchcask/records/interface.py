@@ -93,7 +93,8 @@ class Reader(ABC):
     # How many fetches are worth having under way at once, if not one for each core.
     concurrency: int | None = None
 
-    def __init__(self, records: Sequence[Record]) -> None:
+    def __init__(self, records: Sequence[Record], version: int) -> None:
+        self.version = version  # of the format that the file was written in
         self.records = {record.name: record for record in records}
         # What messages call a record. A caller who knows better may replace it.
         self.describe: Callable[[str], str] = lambda name: f"record {name!r}"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
@@ -23,6 +24,11 @@ _HEAD = re.compile(
 )
 
 
+class Listing(NamedTuple):
+    version: int
+    records: list[Record]
+
+
 def encode_listing(records: Sequence[Record]) -> bytes:
     """One line with no line end, which nothing that converts line ends will touch."""
     index = encode_index(records)
@@ -30,7 +36,7 @@ def encode_listing(records: Sequence[Record]) -> bytes:
     return b'%s%d,"checksum":"%s","records":%s}' % (SIGNATURE, FORMAT_VERSION, checksum, index)
 
 
-def decode_listing(data: bytes | bytearray) -> list[Record]:
+def decode_listing(data: bytes | bytearray) -> Listing:
     if head := _HEAD.match(data):
         check_version(int(head[1]))
         index = data[head.end() : -1]
@@ -38,5 +44,5 @@ def decode_listing(data: bytes | bytearray) -> list[Record]:
             records = decode_index(index, str)
             if not all(str(record.place).startswith(FOLDER) for record in records):
                 raise InvalidError(f"{LISTING} lists a path outside {FOLDER}")
-            return records
+            return Listing(int(head[1]), records)
     raise DamagedError(f"its index, {LISTING}, fails its checksum. {FETCH_AGAIN}")

@@ -133,7 +133,7 @@ class PackedReader(Reader):
         if head[:end] != framing.header(version):
             raise DamagedError(f"its header is damaged. {FETCH_AGAIN}")
         index, index_start = _read_index(source, framing)
-        super().__init__(decode_index(index, int))
+        super().__init__(decode_index(index, int), version)
         for record in self.records.values():
             if record.place != end + -end % framing.alignment:
                 raise InvalidError(f"record {record.name!r} does not follow the one before it")

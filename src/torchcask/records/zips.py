@@ -179,7 +179,8 @@ class ZipReader(Reader):
         if len(listings) != 1:
             raise foreign_zip(list(infos), len(listings))
         self._root = listings[0].removesuffix(LISTING)
-        super().__init__(decode_listing(self._members.read_metadata(listings[0])))
+        listing = decode_listing(self._members.read_metadata(listings[0]))
+        super().__init__(listing.records, listing.version)
         compressed = any(info.compress_type for info in infos.values())
         self.layout = "zip-deflated" if compressed else "zip"
 
