@@ -107,27 +107,27 @@ KINDS = {
 }
 
 
-def observed(methods, state, calls):
+# The constant arguments that each kind was exported with.
+KEYWORDS = {"exported": {"gain": 0.5}}
+
+
+def observed(methods, state, calls, keywords):
     """`methods` gives the function of a name."""
     weights = {name: tensor.to_dense().tolist() for name, tensor in sorted(state.items())}
-    results = [pytree.tree_leaves(methods(name)(numbers(*shape))) for name, shape in calls]
+    results = [
+        pytree.tree_leaves(methods(name)(numbers(*shape), **keywords)) for name, shape in calls
+    ]
     results = [[torch.as_tensor(leaf).tolist() for leaf in result] for result in results]
     return {"calls": calls, "weights": weights, "results": results}
 
 
-def expected_of(program, calls):
+def expected_of(program, calls, keywords):
     """What the original gives."""
     if isinstance(program, nn.Module):
-        return observed(lambda name: getattr(program, name), program.state_dict(), calls)
+        return observed(lambda name: getattr(program, name), program.state_dict(), calls, {})
     programs = program if isinstance(program, dict) else {"forward": program}
-
-    def method(name):
-        _, keywords = programs[name].example_inputs
-        return lambda x: programs[name].module()(x, **keywords)
-
-    return observed(
-        method, {k: v for ep in programs.values() for k, v in ep.state_dict.items()}, calls
-    )
+    state = {k: v for ep in programs.values() for k, v in ep.state_dict.items()}
+    return observed(lambda name: programs[name].module(), state, calls, keywords)
 
 
 def main():
@@ -147,7 +147,7 @@ def main():
         if kind == "plain":
             for suffix, data in zip(("json", "weights"), torchcask.serialize(program), strict=True):
                 (folder / f"serialized.{suffix}").write_bytes(data)
-        expected[kind] = expected_of(program, calls)
+        expected[kind] = expected_of(program, calls, KEYWORDS.get(kind, {}))
     (folder / "expected.json").write_text(json.dumps(expected))
 
 

@@ -10,7 +10,7 @@ from msgspec import NODEFAULT, inspect
 
 import torchcask
 from tests.frozen import reader
-from tests.frozen.freeze import numbers, observed
+from tests.frozen.freeze import KEYWORDS, numbers, observed
 from tests.support.small import FORMATS
 from torchcask.archive.pair import Document
 from torchcask.records.interface import Record
@@ -43,16 +43,19 @@ def test_a_frozen_file_gives_its_outputs(path):
         assert f"format-{archive.format_version}" == path.parent.parent.name
         assert archive.metadata == {"kind": kind}
     module = torchcask.load(path, restore_shapes=True)
-    found = observed(functools.partial(getattr, module), module.state_dict(), expected["calls"])
+    keywords = KEYWORDS.get(kind, {})
+    methods = functools.partial(getattr, module)
+    found = observed(methods, module.state_dict(), expected["calls"], keywords)
     assert found["weights"] == expected["weights"]
     assert_results(found["results"], expected["results"])
     if kind not in ("scripted", "traced"):
         first = expected["calls"][0]
         program = torchcask.load_exported(path, first[0]).module()
-        assert_results(observed(lambda _: program, {}, [first])["results"], expected["results"][:1])
+        found = observed(lambda _: program, {}, [first], keywords)
+        assert_results(found["results"], expected["results"][:1])
     if kind == "exported":
         with pytest.raises(torchcask.InputError, match="holds only where"):
-            module(numbers(6, 4))
+            module(numbers(6, 4), **keywords)
 
 
 @pytest.mark.parametrize("folder", sorted(HERE.glob("format-*/torch-*")), ids=lambda f: f.name)

@@ -87,6 +87,10 @@ class Archive:
 
                     program = self._decode(record, Script)
                 verify_any_program(program, entry, self.manifest)
+                if self.format_version == 1 and not isinstance(program, Program):
+                    from torchcask.archive.format1 import migrate_script
+
+                    program = migrate_script(program, self.manifest.weights)
                 self._programs[name] = program
         return self._programs[name]
 

@@ -25,7 +25,7 @@ from torchcask.runtime.retarget import retarget, retarget_type
 from torchcask.schema.details import Details
 from torchcask.schema.manifest import Entry, Manifest
 from torchcask.schema.program import Program, tensor_type
-from torchcask.tensors.loading import DeviceLike, chosen_device, loading_tensors
+from torchcask.tensors.loading import DeviceLike, Placement, chosen_device, loading_tensors
 
 
 def decode_stored(
@@ -68,7 +68,9 @@ def decode_program(
         )
     weights = {name: manifest.weights[index] for name, index in entry.weights.items()}
     rows = [weight.tensor for weight in weights.values()]
-    with loading_tensors(archive, rows, device, False, program.operators) as built:
+    with loading_tensors(
+        archive, rows, Placement(device, devices), False, program.operators
+    ) as built:
         pass
     tensors = {name: built[weight.tensor] for name, weight in weights.items()}
     state = {n: t for n, t in tensors.items() if weights[n].role in ("parameter", "buffer")}

@@ -19,7 +19,7 @@ from torchcask.export.signature import encode_convention, encode_input, encode_o
 from torchcask.export.symbols import SymbolEncoder
 from torchcask.export.types import encode_type
 from torchcask.operators.linking import opsets
-from torchcask.runtime.state import check_name
+from torchcask.runtime.attributes import check_name
 from torchcask.schema import program as p
 from torchcask.schema.details import Details, ModuleCall
 from torchcask.tensors.weights import WeightTable, program_weights

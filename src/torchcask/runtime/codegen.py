@@ -8,7 +8,7 @@ globals, so no text from a file is ever parsed as code.
         r0 = f1(r0, c0)
         return (r0,)
 
-`W` is the list of weights, and `w` gives them in order of use. A register is reused once its value
+`W` holds the weights by their index, and `w` gives them in order of use. A register is reused once its value
 is dead. That frees the value, and makes a model's layers the same text, which folds into a loop:
 Python compiles some 100,000 lines a second, and that would be most of a load.
 """
@@ -39,6 +39,7 @@ class Generator:
         self.constants: dict[str, Any] = {}
         self.source: list[str] = []
         self.names: dict[bytes, str] = {}
+        self.embedded: list[int] = []  # the weights that the functions look up in `W`
         self._count = 0
 
     def function(self, graph: Graph, weights: Mapping[str, int]) -> tuple[str, list[int]]:
@@ -158,6 +159,7 @@ class _Body:
         if name not in self._fetched:
             match self._graph.attributes[name]:
                 case Embedded(weight):
+                    generator.embedded.append(generator.weights[weight])
                     text = f"W[{generator.constant(generator.weights[weight])}]"
                 case Structure(tree):
                     text = generator.value(decode_tree(tree))
@@ -169,7 +171,7 @@ class _Body:
         return self._fetched[name]
 
 
-def _closure(function: Callable[..., Any], weights: list[Any]) -> Callable[..., Any]:
+def _closure(function: Callable[..., Any], weights: Mapping[int, Any]) -> Callable[..., Any]:
     return lambda *args: function(weights, None, *args)
 
 

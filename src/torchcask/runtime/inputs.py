@@ -1,12 +1,12 @@
 """Checks each call against what the program was exported for."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torchcask.errors import InputError
-from torchcask.runtime.structure import flattener
+from torchcask.runtime.structure import Flatten, builder, flattener
 from torchcask.schema.arguments import Float, decode_float
 from torchcask.schema.expressions import UNDEFINED, Expression, evaluator, linear, spell, terms
 from torchcask.schema.program import (
@@ -14,6 +14,7 @@ from torchcask.schema.program import (
     Convention,
     Range,
     SymbolicType,
+    Tree,
     Type,
     tensor_type,
 )
@@ -25,6 +26,21 @@ _NUMBERS: dict[str, tuple[type, ...]] = {
     "bool": (bool, torch.SymBool),
 }
 _MISSING = object()
+
+
+class _Parameter(NamedTuple):
+    name: str
+    flatten: Flatten
+    tree: Tree
+    types: Sequence[Type | None]  # of its leaves
+
+    def what_to_pass(self) -> str:
+        """A constant cannot be left out: its value at export need not be the model's default."""
+        constants = [decode_argument(t.value) for t in self.types if isinstance(t, ConstantType)]
+        if len(constants) < len(self.types):
+            return ""
+        value = builder(self.tree)(iter(constants))
+        return f" Pass {self.name}={value!r:.200}, as at export."
 
 
 class InputChecker:
@@ -39,16 +55,14 @@ class InputChecker:
         check_dtypes: bool = True,
     ) -> None:
         self._positional = len(convention.inputs.children[0].children)
-        self._parameters = []
+        self._parameters: list[_Parameter] = []
         self.paths: list[str] = []
         for name, tree in convention.parameters():
             paths = tree.leaf_paths(name)
             own = types[len(self.paths) : len(self.paths) + len(paths)]
-            constants = [decode_argument(t.value) for t in own if isinstance(t, ConstantType)]
-            default = constants if len(constants) == len(own) else None
-            self._parameters.append((name, flattener(tree, name), default))
+            self._parameters.append(_Parameter(name, flattener(tree, name), tree, own))
             self.paths += paths
-        self._names = [name for name, _, _ in self._parameters]
+        self._names = [parameter.name for parameter in self._parameters]
         self._leaves = [
             _leaf_check(kind, path, check_dtypes)
             for kind, path in zip(types, self.paths, strict=True)
@@ -76,16 +90,15 @@ class InputChecker:
             raise self._wrong_call(f"{len(args)} positional arguments were given")
         flat: list[Any] = []
         used = 0
-        for at, (name, flatten, default) in enumerate(self._parameters):
+        for at, parameter in enumerate(self._parameters):
             if at < len(args):
-                flatten(args[at], flat)
-            elif name in kwargs:
-                flatten(kwargs[name], flat)
+                parameter.flatten(args[at], flat)
+            elif parameter.name in kwargs:
+                parameter.flatten(kwargs[parameter.name], flat)
                 used += 1
-            elif default is not None:
-                flat += default
             else:
-                raise self._wrong_call(f"the input {name!r} is missing")
+                missing = f"the input {parameter.name!r} is missing"
+                raise self._wrong_call(missing, parameter.what_to_pass())
         if used != len(kwargs):
             name = next(name for name in kwargs if name not in self._names[len(args) :])
             raise self._wrong_call(
@@ -93,12 +106,12 @@ class InputChecker:
             )
         return flat
 
-    def _wrong_call(self, fault: str) -> InputError:
+    def _wrong_call(self, fault: str, advice: str = "") -> InputError:
         names = list(self._names)
         if len(names) > self._positional:
             # Their order at export says nothing of their order in the model's own signature.
             names.insert(self._positional, "*")
-        return InputError(f"{fault}; the program takes ({', '.join(names)}).")
+        return InputError(f"{fault}; the program takes ({', '.join(names)}).{advice}")
 
     def _broken(self, guard: Expression, flat: Sequence[Any]) -> InputError:
         probes = dict.fromkeys(term for term in terms(guard) if not isinstance(term, int | Float))

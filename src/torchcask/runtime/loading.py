@@ -8,12 +8,13 @@ from torchcask.archive.contents import AnyProgram
 from torchcask.archive.reading import Archive
 from torchcask.operators.linking import check_opsets
 from torchcask.operators.policy import Policy
+from torchcask.runtime.modes import BakedMode
 from torchcask.runtime.module import LoadedModule
 from torchcask.runtime.plan import Plan, link_all
-from torchcask.runtime.state import Slots
+from torchcask.runtime.slots import Slots
 from torchcask.schema.manifest import Manifest
 from torchcask.schema.program import Program
-from torchcask.tensors.loading import loading_tensors, require_device
+from torchcask.tensors.loading import Placement, loading_tensors, require_device
 
 
 def device_changes(
@@ -47,9 +48,9 @@ def load_module(
     executables = link_all(manifest, programs, policy)
     devices = device_changes(manifest, list(programs.values()), device)
     rows = [weight.tensor for weight in manifest.weights]
-    slots = Slots(manifest.weights)
+    slots = Slots(manifest.weights, BakedMode.of_all(each.mode() for each in executables.values()))
     operators = [operator for program in programs.values() for operator in program.operators]
-    with loading_tensors(archive, rows, device, mmap, operators) as tensors:
+    with loading_tensors(archive, rows, Placement(device, devices), mmap, operators) as tensors:
         module = LoadedModule(Plan(manifest, slots, executables, devices, {}))
     slots.set(module, [tensors[row] for row in rows])
     return module if dtype is None else module.to(dtype)

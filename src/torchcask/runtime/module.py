@@ -2,32 +2,35 @@
 
 import copy
 import types
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from torchcask.errors import CaskWarning, UnsupportedError, UsageError
-from torchcask.runtime.modes import baked_layers
+from torchcask.errors import UnsupportedError, UsageError
 from torchcask.runtime.plan import Plan
+from torchcask.runtime.submodules import GraphPart, Position
 
 
-class LoadedModule(nn.Module):
+class LoadedModule(GraphPart):
     """One program is `forward`. Named programs are methods, over one set of weights."""
 
     _torchcask: Plan
 
     def __init__(self, plan: Plan) -> None:
         """Without its weights, which `plan.slots.set` puts in."""
+        vars(self)["_torchcask"] = plan
         super().__init__()
-        self._torchcask, self.training = plan, plan.is_training()
+        vars(self)["training"] = plan.slots.root.mode.live is not None
         plan.slots.grow(self)
         for name in plan.runners.keys() & self._modules.keys():
             # `model.encoder` is both a program and a submodule: calling the one runs the other.
             vars(self._modules[name])["forward"] = _Method(self, name)
         self.register_load_state_dict_post_hook(_after_load_state_dict)  # type: ignore[no-untyped-call]
+
+    def _torchcask_position(self) -> Position:
+        return self._torchcask.slots.root
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return _run(self, "forward", args, kwargs)
@@ -51,32 +54,24 @@ class LoadedModule(nn.Module):
     def extra_repr(self) -> str:
         return f"programs: {', '.join(self._torchcask.runners)}"
 
-    def train(self, mode: bool = True) -> "LoadedModule":
-        layers = (layer for program in self._torchcask.programs for layer in baked_layers(program))
-        if node := next((node for node, live in layers if live != mode), None):
-            if not mode:
-                raise UnsupportedError(
-                    f"eval() cannot turn off {node}: it was exported in training mode. Call eval() "
-                    "on the model, and export it again."
-                )
-            warnings.warn(
-                f"{node} and its like were exported in eval mode, and stay in it.",
-                CaskWarning,
-                stacklevel=2,
-            )
-        return super().train(mode)
-
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """What `to`, `float`, `cuda` and the like all call."""
         from torchcask.runtime.moves import Move
 
         move = Move(self._torchcask, self._torchcask.slots.get(self), fn)
-        super()._apply(move.convert, recurse)  # type: ignore[no-untyped-call]
-        self._torchcask = move.finish(self)
+        if not recurse and self._modules and move.plan is not self._torchcask:
+            raise UnsupportedError(
+                "the root cannot be cast or moved without its submodules, as they share one "
+                "graph. Leave out recurse=False."
+            )
+        for module in self.modules() if recurse else [self]:
+            nn.Module._apply(module, move.convert, recurse=False)  # type: ignore[no-untyped-call]
+        move.finish(self)
+        self._torchcask = move.plan
         return self
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
-        from torchcask.runtime.moves import plan_assignment
+        from torchcask.runtime.assignment import plan_assignment
 
         # Before any weight changes, so that a refusal leaves the module as it was.
         assign = metadata.get("assign_to_params_buffers")
@@ -84,10 +79,10 @@ class LoadedModule(nn.Module):
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LoadedModule":
-        from torchcask.runtime.moves import shared_copies
+        from torchcask.runtime.sharing import shared_copies
 
         # A Parameter's own copy would part it from the others on its storage.
-        memo |= shared_copies(self._torchcask.slots.get(self), memo)
+        memo |= shared_copies(self._torchcask.slots.present(self), memo)
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
         return twin
@@ -97,7 +92,7 @@ def _run(module: LoadedModule, name: str, args: tuple[Any, ...], kwargs: dict[st
     plan = module._torchcask
     if name not in plan.runners:
         raise UsageError(f"the module has no forward. Call one of: {', '.join(plan.runners)}.")
-    return plan.runners[name](plan.slots.get(module), args, kwargs)
+    return plan.runners[name](module, args, kwargs)
 
 
 class _Method:

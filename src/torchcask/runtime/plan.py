@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchcask.operators.policy import Policy
-from torchcask.runtime.modes import baked_layers
+from torchcask.runtime.attributes import check_name
 from torchcask.runtime.runner import Executable
-from torchcask.runtime.state import Slots, check_name
+from torchcask.runtime.slots import Slots
 from torchcask.schema.manifest import Manifest
 from torchcask.schema.program import Program
 
@@ -29,15 +29,13 @@ class Plan:
             from torchcask.runtime.retarget import retarget
 
             programs = {name: retarget(each, devices, dtypes) for name, each in programs.items()}
-        self.runners = {name: executables[name].runner(each) for name, each in programs.items()}
+        self.runners = {
+            name: executables[name].runner(each, slots) for name, each in programs.items()
+        }
 
     @property
     def programs(self) -> list[Program]:
         return [executable.program for executable in self.executables.values()]
-
-    def is_training(self) -> bool:
-        """Whether a graph bakes in live dropout, or an update of running statistics."""
-        return any(live for program in self.programs for _, live in baked_layers(program))
 
     def moved(self, devices: Mapping[str, str], dtypes: Mapping[str, str]) -> "Plan":
         """The plan for these changes from what was stored."""

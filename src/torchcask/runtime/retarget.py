@@ -17,6 +17,7 @@ from torchcask.values.arguments import decode_dtype
 
 Changes = Mapping[str, str]  # from a stored device or dtype to the one that takes its place
 _AUTOCAST = "higher_order::wrap_with_autocast"
+_ASSERT_METADATA = "aten::_assert_tensor_metadata"
 # The eight-bit floats are storage formats: graphs unpack them, and kernels insist on them.
 CASTABLE = ("float16", "bfloat16", "float32", "float64")
 
@@ -25,7 +26,14 @@ def moving_to(target: str, manifest: Manifest, programs: Iterable[AnyProgram]) -
     """All goes to `target`, except what a model on an accelerator sends to the host on purpose."""
     homes = {storage.device for storage in manifest.storages}
     devices = homes.union(*(program.devices() for program in programs))
-    if homes and homes.isdisjoint(("cpu", "meta")) and target != "meta":
+    # The parameters say where the model computes. A constant or a buffer may be kept on the host.
+    for roles in (("parameter",), ("buffer", "transient")):
+        rows = {weight.tensor for weight in manifest.weights if weight.role in roles}
+        if computes_on := set(map(manifest.device_of, rows)):
+            break
+    else:
+        computes_on = devices - {"cpu"}
+    if computes_on and computes_on.isdisjoint(("cpu", "meta")) and target != "meta":
         devices.discard("cpu")
     return {device: target for device in devices if device != target}
 
@@ -61,6 +69,11 @@ def retarget(program: p.Program, devices: Changes, dtypes: Changes) -> p.Program
         if _name(program, node) == _AUTOCAST and node.args and isinstance(node.args[0], a.Text):
             kind = node.args[0].text
             return replace(node, args=(a.Text(kinds.get(kind, kind)), *node.args[1:]))
+        if dtypes and _name(program, node) == _ASSERT_METADATA:
+            # Constants keep their dtypes, so the dtype that export saw here may or may not change.
+            kept = {key: value for key, value in (node.kwargs or {}).items() if key != "dtype"}
+            args = tuple(None if isinstance(arg, a.DType) else arg for arg in node.args)
+            node = replace(node, args=args, kwargs=kept or None)
         kwargs = node.kwargs and {k: map_leaves(v, change) for k, v in node.kwargs.items()}
         return p.Node(
             node.name, node.operator, tuple(map_leaves(v, change) for v in node.args), kwargs

@@ -1,7 +1,7 @@
-"""One program, ready to call with a list of weights."""
+"""One program, ready to call on the module that holds its weights."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,14 +12,27 @@ from torchcask.operators.twins import SAME_SCHEMA_TWINS
 from torchcask.runtime import higher_order
 from torchcask.runtime.codegen import Generator
 from torchcask.runtime.inputs import InputChecker
+from torchcask.runtime.modes import BakedMode, baked_mode
+from torchcask.runtime.slots import Slots
 from torchcask.runtime.structure import builder
 from torchcask.schema.program import MUTATIONS, Program
 
 
-class Runner:
-    """`weights` gives the place in that list of each name that the program uses."""
+class Mutation(NamedTuple):
+    """A result that is copied into an input or a weight."""
 
-    def __init__(self, program: Program, ops: Sequence[Any], weights: dict[str, int]) -> None:
+    result: int
+    is_input: bool
+    target: int
+    returned: list[int]  # the results that are the same value
+
+
+class Runner:
+    """`weights` gives the index in `slots` of each name that the program uses."""
+
+    def __init__(
+        self, program: Program, ops: Sequence[Any], weights: dict[str, int], slots: Slots
+    ) -> None:
         types = [each.type for each in program.user_inputs()]
         self._inputs = InputChecker(program.convention, types, program.ranges, program.guards)
         self._build = builder(program.convention.outputs)
@@ -39,8 +52,7 @@ class Runner:
         passed = [each for each in program.inputs if not each.is_weight]
         self._tokens = [at for at, each in enumerate(passed) if each.role == "token"]
         users = {each.port.name: at for at, each in enumerate(passed)}
-        # (the result, whether it overwrites an input, which one, the results that are the same)
-        self._mutations: list[tuple[int, bool, int, list[int]]] = []
+        self._mutations: list[Mutation] = []
         places: dict[str, list[int]] = {}
         for at, output in enumerate(program.outputs):
             if output.is_returned:
@@ -49,12 +61,20 @@ class Runner:
             if output.role in MUTATIONS and output.target is not None:
                 is_input = output.role == "input_mutation"
                 target = (users if is_input else weights)[output.target]
-                self._mutations.append((at, is_input, target, places.get(output.port.name, [])))
+                returned = places.get(output.port.name, [])
+                self._mutations.append(Mutation(at, is_input, target, returned))
         self._returned = [at for at, output in enumerate(program.outputs) if output.is_returned]
         # A training graph may describe its loss alone. Its gradients then follow, in a tuple.
         self._has_more = program.convention.outputs.count_leaves() < len(self._returned)
+        overwritten = [each.target for each in self._mutations if not each.is_input]
+        self.used = list(dict.fromkeys((*self._order, *generator.embedded, *overwritten)))
+        self._walk = slots.walk(self.used)
+        self._ties = slots.ties(self.used)
 
-    def __call__(self, weights: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        for tie in self._ties:
+            tie.check(module)
+        weights = dict(zip(self.used, self._walk.tensors(module), strict=True))
         inputs = self._inputs.flatten(args, kwargs)
         self._inputs.check(inputs)
         for at in self._tokens:
@@ -106,9 +126,12 @@ class Executable:
         self._stored, self._policy, self._weights = program, policy, weights
         self.program, self._ops = link_program(program, policy)
 
-    def runner(self, program: Program) -> Runner:
+    def mode(self) -> BakedMode:
+        return baked_mode(self.program, self._ops)
+
+    def runner(self, program: Program, slots: Slots) -> Runner:
         """`program` is `self.program`, or that retargeted."""
-        return Runner(program, self._ops, self._weights)
+        return Runner(program, self._ops, self._weights, slots)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executable, (self._stored, self._policy, self._weights)

@@ -101,6 +101,9 @@ class Manifest(Section, frozen=True):
             return [form]
         return [view for part in form.parts for view in self.views(part)]
 
+    def device_of(self, tensor: int) -> str:
+        return next((self.storages[view.storage].device for view in self.views(tensor)), "cpu")
+
     def nbytes(self, tensor: int) -> int:
         return sum(math.prod(v.shape) * ITEM_SIZES[v.dtype] for v in self.views(tensor))
 

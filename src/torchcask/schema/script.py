@@ -14,10 +14,13 @@ from torchcask.schema.program import Operator
 Kind = Literal[
     "Tensor", "int", "float", "complex", "number", "bool", "str", "None", "Any", "Device",
     "Generator", "Stream", "List", "Dict", "Optional", "Union", "Tuple", "Future", "NamedTuple",
-    "Enum", "Class", "Module", "Interface", "ModuleInterface",
+    "Enum", "Class", "Module", "Interface", "ModuleInterface", "Await", "QScheme", "AnyList",
+    "AnyTuple", "AnyEnum", "AnyClass",
 ]
 # fmt: on
 NAMED = ("NamedTuple", "Enum", "Class", "Module", "Interface", "ModuleInterface")
+# The statements whose one block is a graph of its own, which sees no value from outside.
+SUBGRAPH_CALLS = ("prim::fork", "prim::awaitable")
 
 
 class Statement(Row, frozen=True):

@@ -9,6 +9,7 @@ from torchcask.limits import check_limit
 from torchcask.schema.arguments import Argument, List, Text
 from torchcask.schema.script import (
     NAMED,
+    SUBGRAPH_CALLS,
     Block,
     ItemShapes,
     Method,
@@ -28,7 +29,7 @@ from torchcask.schema.verifier import (
 )
 
 _NOTHING = ScriptType("None")
-_ITEM_COUNTS = {"List": 1, "Optional": 1, "Future": 1, "Enum": 1, "Dict": 2}
+_ITEM_COUNTS = {"List": 1, "Optional": 1, "Future": 1, "Await": 1, "Enum": 1, "Dict": 2}
 
 
 class _References(Container[str]):
@@ -154,7 +155,7 @@ class _Checker:
             require(visible.issuperset(statement.inputs), "a value is used before it is defined")
             outputs = self._define(statement.outputs)
             for inner in statement.blocks:
-                self.block(inner, set() if name == "prim::fork" else visible, depth + 1)
+                self.block(inner, set() if name in SUBGRAPH_CALLS else visible, depth + 1)
             for attribute in statement.attributes.values() if statement.attributes else ():
                 verify_argument(attribute, self._references)
             if not self._fits(statement, name):
@@ -176,7 +177,7 @@ class _Checker:
                 return ins == 1 and blocks == [(0, outs)] * 2
             case "Loop":
                 return ins == outs + 2 and blocks == [(outs + 1, outs + 1)]
-            case "fork":
+            case "fork" | "awaitable":
                 return outs == 1 and blocks == [(ins, 1)]
             case _ if blocks:
                 return False
@@ -216,7 +217,8 @@ class _Checker:
             case "ListUnpack":
                 return ins == 1 and first.kind == "List"
             case "ConstantChunk":
-                return ins == 1 and attributes.get("chunks") == outs
+                has_dim = isinstance(attributes.get("dim"), int)
+                return ins == 1 and has_dim and attributes.get("chunks") == outs
             case "TupleSlice":
                 begin, end = attributes.get("beg"), attributes.get("end")
                 size = len(first.items or first.fields)

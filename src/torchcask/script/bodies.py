@@ -1,6 +1,7 @@
 """The schema's blocks to TorchScript graphs, in the place of the declared methods' empty ones."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torchcask.operators.twins import checked_twin
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
 from torchcask.schema.program import Operator
-from torchcask.schema.script import Block, Script, Statement
+from torchcask.schema.script import SUBGRAPH_CALLS, Block, Script, Statement
 from torchcask.schema.signatures import Signature, parse_signature
 from torchcask.script.probes import C
 from torchcask.script.shapes import ShapeDecoder
@@ -81,16 +82,21 @@ class BodyDecoder:
         self._operators, self._targets, self._types = operators, targets, types
         self._value, self._shapes = value, shapes
         self._resolved: set[tuple[int, ...]] = set()
+        self._warnings = itertools.count()
 
     def fill(self, graph: Any, body: Block, rows: Sequence[int | None]) -> None:
         """`rows` are the shapes of the values, or empty."""
+        # The interpreter follows the source range of an `aten::warn` without testing it for null.
+        # Python cannot set one, but can copy that of a compiled node.
+        self._located = next(graph.outputs()).node()
+        declared = list(graph.nodes())
         graph.eraseOutput(0)
-        for node in reversed(list(graph.nodes())):
-            node.destroy()
         self._values: list[Any] = []
         self._kinds: list[int] = []
         self._define(graph.inputs(), body.inputs)
         self._statements(graph, graph.block(), body)
+        for node in reversed(declared):
+            node.destroy()
         graph.lint()
         for value, row in zip(self._values, rows, strict=False):
             if self._shapes and row is not None:
@@ -115,6 +121,9 @@ class BodyDecoder:
             if target.refit:
                 inputs = self._refitted(graph, end, statement, inputs, target.refit)
             node = graph.create(target.kind, inputs, len(statement.outputs)).insertBefore(end)
+            node.copyMetadata(self._located)
+            if target.kind == "aten::warn":  # without a number it warns on each turn of a loop
+                node.i_("warn_id", next(self._warnings))
             self._define(node.outputs(), statement.outputs)
             if statement.attributes:
                 self._set_attributes(node, statement.attributes)
@@ -125,7 +134,7 @@ class BodyDecoder:
             block.registerOutput(self._values[number])
 
     def _block(self, graph: Any, node: Any, stored: Block) -> None:
-        if node.kind() == "prim::fork":
+        if node.kind() in SUBGRAPH_CALLS:
             node.g_("Subgraph", graph := C.Graph())
             block = graph.block()
         else:

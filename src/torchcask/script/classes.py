@@ -1,10 +1,11 @@
 """The schema's types to TorchScript's, each method declared with an empty body.
 
-The declarations are syntax trees that we build: no text is parsed.
+The declarations are syntax trees that we build: no text from a file is parsed.
 """
 
 import contextlib
 import enum
+import functools
 import itertools
 import threading
 import types
@@ -26,11 +27,13 @@ _SIMPLE = {
     "Any": C.AnyType, "Device": C.DeviceObjType, "Generator": C._GeneratorType,
     "Stream": C.StreamObjType,
 }  # fmt: skip
+_UNBOUND = ("AnyList", "AnyTuple", "AnyEnum", "AnyClass", "QScheme")
 GENERIC: dict[str | None, Callable[..., Any]] = {
     "List": C.ListType,
     "Dict": C.DictType,
     "Optional": C.OptionalType,
     "Future": C.FutureType,
+    "Await": C.AwaitType,
     "Union": lambda *items: C.UnionType(list(items)),
     "Tuple": lambda *items: C.TupleType(list(items)),
 }
@@ -40,6 +43,16 @@ _NOWHERE = _TREES.SourceRangeFactory(" ", None, 0, 0).make_raw_range(0, 0)
 # Far above the numbers that torch gives its own types of one name.
 _NUMBERS = itertools.count(10**9)
 _LOCK = threading.Lock()
+
+
+@functools.cache
+def _unbound_types() -> dict[str, Any]:
+    """The types that Python has no constructor for. Each turns up in one of these fixed texts."""
+    unit = C.CompilationUnit("def f(x: Any):\n  return isinstance(x, (list, tuple))\n")
+    checked = unit.find_function("f").graph.findNode("prim::isinstance").tys("types")
+    schema = C.parse_schema("f(AnyEnumType a, AnyClassType b, QScheme c) -> ()")
+    found = [*checked, *(argument.type for argument in schema.arguments)]
+    return {jit_type.kind().removesuffix("Type"): jit_type for jit_type in found}
 
 
 def _name(text: str) -> Any:
@@ -123,6 +136,8 @@ class TypeDecoder:
             stored = self._stored[index]
             if stored.kind in _SIMPLE:
                 self._made[index] = _SIMPLE[stored.kind].get()
+            elif stored.kind in _UNBOUND:
+                self._made[index] = _unbound_types()[stored.kind]
             elif stored.kind in GENERIC:
                 self._made[index] = GENERIC[stored.kind](*map(self._type, stored.items))
             else:

@@ -1,25 +1,27 @@
 """From an open file of a TorchScript module to a `ScriptModule`."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from torchcask.archive.reading import Archive
-from torchcask.errors import CaskError, InvalidError, placed
+from torchcask.errors import CaskError, InvalidError, UnsupportedError, placed
 from torchcask.operators.linking import check_opsets
 from torchcask.operators.policy import Policy
+from torchcask.runtime.attributes import check_name
 from torchcask.runtime.loading import device_changes
-from torchcask.runtime.state import check_name
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
 from torchcask.schema.script import Script, Shapes
 from torchcask.script.bodies import BodyDecoder, Target, link_script
 from torchcask.script.classes import TypeDecoder
+from torchcask.script.module import adopt
 from torchcask.script.probes import C
 from torchcask.script.shapes import ShapeDecoder
 from torchcask.script.sharing import first_of_each_kind
-from torchcask.tensors.loading import loading_tensors
+from torchcask.tensors.loading import Placement, loading_tensors
 from torchcask.values.arguments import decode_argument
 
 
@@ -32,6 +34,8 @@ def load_script(
     opsets: Mapping[str, int] | None,
     restore_shapes: bool,
 ) -> torch.nn.Module:
+    if not torch.jit._state._enabled:
+        raise UnsupportedError("it holds TorchScript, which PYTORCH_JIT=0 turns off. Unset that.")
     (name,) = archive.programs
     script, manifest = archive.program(name), archive.manifest
     assert isinstance(script, Script)
@@ -45,13 +49,16 @@ def load_script(
     devices = device_changes(manifest, [script], device)
     rows = range(len(manifest.tensors))
     builder = _Builder(script, targets, shapes if isinstance(shapes, Shapes) else None, devices)
-    with loading_tensors(archive, rows, device, mmap, script.operators) as builder.tensors:
-        # Sparse and quantized tensors are there only after the block, and a graph may hold one.
-        if is_early := len(builder.tensors) == len(rows):
+    reading = loading_tensors(archive, rows, Placement(device, devices), mmap, script.operators)
+    with contextlib.closing(builder):
+        with reading as builder.tensors:
+            # Sparse and quantized tensors are there only after the block, and a graph may hold one.
+            is_early = len(builder.tensors) == len(rows)
+            if is_early:
+                builder.attempt(builder.declare)
+        if not is_early:
             builder.attempt(builder.declare)
-    if not is_early:
-        builder.attempt(builder.declare)
-    module: torch.nn.Module = builder.attempt(builder.instantiate)
+        module: torch.nn.Module = builder.attempt(builder.instantiate)
     return module if dtype is None else module.to(dtype)
 
 
@@ -71,6 +78,11 @@ class _Builder:
         self._types: list[Any] = []
         self._objects: list[Any] = []
         self.tensors: dict[int, torch.Tensor] = {}
+
+    def close(self) -> None:
+        """The decoder refers back to this object, and that cycle must not hold the weights."""
+        vars(self._decoder).clear()
+        vars(self).clear()
 
     def attempt(self, step: Any) -> Any:
         try:
@@ -127,4 +139,4 @@ class _Builder:
                 made.setattr(field.name, self._value(value))
             self._objects.append(made)
         self._decoder.finish()
-        return torch.jit._recursive.wrap_cpp_module(self._objects[-1])
+        return adopt(torch.jit._recursive.wrap_cpp_module(self._objects[-1]))

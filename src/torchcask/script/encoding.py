@@ -1,5 +1,6 @@
 """A TorchScript module to a file's contents."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from torchcask import compat
 from torchcask.archive.contents import Contents
 from torchcask.errors import CaskError, UnsupportedError, placed
+from torchcask.limits import MAX_PATH_DEPTH, check_limit
 from torchcask.operators.linking import opsets
 from torchcask.operators.substitutes import ORIGINALS
 from torchcask.schema import arguments as a
@@ -178,10 +180,22 @@ def _without_function_calls(graph: Any) -> Any:
     if not graph.findNode("prim::CallFunction"):
         return graph
     graph = graph.copy()
+    # torch inlines a function as it has prepared it to run, and keeps that form. Under autocast it
+    # has casts added. If it was first run with the optimizer off, it still has its own calls.
+    with torch.jit._fuser.optimized_execution(True), torch._C._DisableAutocast():
+        for depth in itertools.count():
+            check_limit("the depth of calls", depth, MAX_PATH_DEPTH)
+            _keep_method_calls(graph)
+            torch._C._jit_pass_inline(graph)
+            if not graph.findNode("prim::CallFunction"):
+                break
+    return graph
+
+
+def _keep_method_calls(graph: Any) -> None:
+    """Renames them, so that the inliner passes them by."""
     for call in graph.findAllNodes("prim::CallMethod"):
         kept = graph.create(_KEPT_CALL, list(call.inputs())).s_("name", call.s("name"))
         kept.insertBefore(call).output().setType(call.output().type())
         call.replaceAllUsesWith(kept)
         call.destroy()
-    torch._C._jit_pass_inline(graph)
-    return graph

@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from torchcask.errors import UnsupportedError, placed
 from torchcask.limits import MAX_PATH_DEPTH, check_limit
-from torchcask.runtime.state import check_name
+from torchcask.runtime.attributes import check_name
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
 from torchcask.schema.manifest import Role
@@ -40,10 +40,9 @@ class StateEncoder:
         _refuse_hooks(wrapper, module, path)
         children = dict(C.ModuleDict(module).items())
         wrappers = dict(getattr(wrapper, "_modules", {}).items())
-        roles: dict[str, Any] = {name: "parameter" for name, _ in C.ParameterDict(module).items()}
-        roles |= {name: "buffer" for name, _ in C.BufferDict(module).items()}
         concrete = C.ConcreteModuleType.from_jit_type(module._type())
         types = {name: jit_type for name, (jit_type, _) in concrete.get_attributes().items()}
+        roles = _roles(module._type(), types)
         slots = [(name, types[name]) for name in (*roles, *sorted(types.keys() - roles.keys()))]
         fields: list[Field] = []
         values: list[Argument] = []
@@ -59,8 +58,8 @@ class StateEncoder:
                 fields.append(
                     Field(name, self.types.encode(jit_type), roles.get(name, "attribute"))
                 )
-                if name in roles:
-                    values.append(self.tensor(module.getattr(name), place, roles[name]))
+                if name in roles and (tensor := module.getattr(name)) is not None:
+                    values.append(self.tensor(tensor, place, roles[name]))
                 elif name not in children:
                     values.append(
                         self.value(this.then("prim::GetAttr", jit_type, name=name), place)
@@ -158,6 +157,20 @@ class StateEncoder:
             for field, jit_type in fields
         ]
         return self._object(address, index, values)
+
+
+def _roles(module_type: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The slots of a type that are parameters or buffers, in order, each with its role.
+
+    torch lists only those that hold a tensor, so we ask a new module in which all of them do.
+    """
+    blank = C._create_module_with_type(module_type)
+    placeholder = torch.empty(0, device="cpu")
+    for name, jit_type in attributes.items():
+        if C.TensorType.get().isSubtypeOf(jit_type) or jit_type.kind() == "TensorType":
+            blank.setattr(name, placeholder)
+    roles = {name: "parameter" for name, _ in C.ParameterDict(blank).items()}
+    return roles | {name: "buffer" for name, _ in C.BufferDict(blank).items()}
 
 
 def _needs_probing(jit_type: Any) -> bool:

@@ -19,7 +19,10 @@ KINDS: dict[str, Any] = {
     "ComplexType": "complex", "NumberType": "number", "BoolType": "bool", "StringType": "str",
     "NoneType": "None", "AnyType": "Any", "DeviceObjType": "Device", "GeneratorType": "Generator",
     "StreamObjType": "Stream", "ListType": "List", "DictType": "Dict", "OptionalType": "Optional",
-    "UnionType": "Union", "TupleType": "Tuple", "FutureType": "Future",
+    "UnionType": "Union", "TupleType": "Tuple", "FutureType": "Future", "AwaitType": "Await",
+    "AnyListType": "AnyList", "AnyTupleType": "AnyTuple", "AnyEnumType": "AnyEnum",
+    "AnyClassType": "AnyClass", "QSchemeType": "QScheme", "SymFloatType": "float",
+    "SymBoolType": "bool", "ScalarTypeType": "int", "LayoutType": "int", "MemoryFormatType": "int",
 }
 # fmt: on
 

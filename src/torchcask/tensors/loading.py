@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from torchcask.errors import AccessError, UnsupportedError, UsageError
 from torchcask.records.bulk import BulkRead
 from torchcask.records.crew import run_all
 from torchcask.records.interface import BLOCK, Piece, Reader
-from torchcask.schema.manifest import View, storage_record
+from torchcask.schema.manifest import Manifest, View, storage_record
 from torchcask.schema.program import Operator
 from torchcask.tensors.decoding import build_tensors, check_classes, with_parts
 
@@ -42,11 +43,29 @@ def require_device(name: str) -> None:
         ) from None
 
 
+class Placement(NamedTuple):
+    """Where a load puts the tensors. Without a device, each goes where it was."""
+
+    device: str | None  # of the parameters and buffers
+    changes: Mapping[str, str] | None = None  # of the graph's devices, which its constants follow
+
+    def targets(self, manifest: Manifest, storages: Iterable[int]) -> dict[int, str]:
+        homes = {index: manifest.storages[index].device for index in sorted(storages)}
+        if self.device is None:
+            return homes
+        targets = {index: home if home == "meta" else self.device for index, home in homes.items()}
+        if self.changes is not None and "cpu" not in self.changes and self.device != "cpu":
+            state = (w for w in manifest.weights if w.role not in ("constant", "embedded"))
+            moving = {view.storage for weight in state for view in manifest.views(weight.tensor)}
+            targets |= {i: "cpu" for i, home in homes.items() if home == "cpu" and i not in moving}
+        return targets
+
+
 @contextlib.contextmanager
 def loading_tensors(
     archive: Archive,
     rows: Iterable[int],
-    device: str | None,
+    placement: Placement,
     mmap: bool = False,
     operators: Iterable[Operator] = (),
 ) -> Iterator[dict[int, torch.Tensor]]:
@@ -59,8 +78,7 @@ def loading_tensors(
     rows = with_parts(manifest, rows)
     check_classes(manifest, rows)
     views = {row: form for row in rows if isinstance(form := manifest.tensors[row].form, View)}
-    homes = {view.storage: manifest.storages[view.storage].device for view in views.values()}
-    targets = {i: home if home == "meta" else device or home for i, home in sorted(homes.items())}
+    targets = placement.targets(manifest, {view.storage for view in views.values()})
     for target in set(targets.values()):
         require_device(target)
     resized = set()  # torch can resize only the storages that it has allocated
@@ -109,11 +127,23 @@ def _allocate(size: int, device: str) -> torch.Tensor:
         ) from error
 
 
+def _callers_stream(device: torch.device) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """What puts another thread on this thread's stream.
+
+    The allocator gives out memory that work queued on this stream may still be using.
+    """
+    backend = torch.get_device_module(device)
+    if not hasattr(backend, "current_stream"):  # MPS has only one
+        return contextlib.nullcontext
+    return functools.partial(backend.stream, backend.current_stream(device))
+
+
 def stream_to(reader: Reader, targets: dict[str, torch.Tensor]) -> None:
     """Fills tensors of bytes that torch has allocated. The host holds one block for each thread."""
     import ctypes
 
     staging = threading.local()
+    on_stream = {device: _callers_stream(device) for device in {t.device for t in targets.values()}}
 
     def copy(name: str, starts: range) -> None:
         record, target = reader.record(name), targets[name]
@@ -125,7 +155,7 @@ def stream_to(reader: Reader, targets: dict[str, torch.Tensor]) -> None:
             memory = (ctypes.c_char * len(block)).from_address(block.data_ptr())
             reader.fill([Piece(record, start, memoryview(memory).cast("B"))])
             # Blocking, so that the block is free again; the other threads read meanwhile.
-            with torch.inference_mode(target.is_inference()):
+            with torch.inference_mode(target.is_inference()), on_stream[target.device]():
                 target[start : start + len(block)].copy_(block)
 
     tasks = []

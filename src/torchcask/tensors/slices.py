@@ -16,14 +16,14 @@ from torchcask.records.memory import allocate
 from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.schema.manifest import View, span, storage_record
 from torchcask.tensors.decoding import view_of
-from torchcask.tensors.loading import loading_tensors
+from torchcask.tensors.loading import Placement, loading_tensors
 
 
 def read_tensor(archive: Archive, row: int, index: Any) -> torch.Tensor:
     """The tensor's part that `index` selects, on the CPU."""
     view = archive.manifest.tensors[row].form
     if not isinstance(view, View) or archive.manifest.storages[view.storage].device == "meta":
-        with loading_tensors(archive, [row], "cpu") as built:
+        with loading_tensors(archive, [row], Placement("cpu")) as built:
             pass
         return built[row].detach() if index is ... else built[row].detach()[index]
     view = _select(view, index)

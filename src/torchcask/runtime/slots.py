@@ -1,0 +1,163 @@
+"""Where a loaded module keeps its weights: in a tree of modules, under the original names."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from torchcask.errors import UnsupportedError
+from torchcask.runtime.attributes import CHANGE_THE_SOURCE, check_name, is_taken
+from torchcask.runtime.modes import BakedMode
+from torchcask.runtime.submodules import Position, Submodule, replaced_submodule
+from torchcask.schema.manifest import Weight
+
+
+class Slot(NamedTuple):
+    module: Position
+    name: str
+
+
+class Walk:
+    """The way to some of the weights. It is taken on every call, so that a replaced one is seen."""
+
+    def __init__(self, root: Position, slots: Iterable[Slot]) -> None:
+        self._root = root
+        self._numbers = {root: 0}
+        self._steps: list[tuple[int, Position]] = []  # each module, after the number of its parent
+        self._slots = [(self._number(slot.module), slot.name) for slot in slots]
+
+    def _number(self, position: Position) -> int:
+        if position not in self._numbers:
+            assert position.parent is not None
+            self._steps.append((self._number(position.parent), position))
+            self._numbers[position] = len(self._steps)
+        return self._numbers[position]
+
+    def modules(self, root: nn.Module) -> list[Any]:
+        """Libraries also write straight into `_modules`, so each step is checked."""
+        if len(root._modules) != self._root.children:
+            raise _changed_children(root, self._root)
+        modules: list[Any] = [root]
+        for parent, position in self._steps:
+            module = modules[parent]._modules.get(position.name)
+            if not isinstance(module, Submodule) or module._torchcask is not position:
+                raise replaced_submodule(position.path())
+            if len(module._modules) != position.children:
+                raise _changed_children(module, position)
+            modules.append(module)
+        return modules
+
+    def tensors(self, root: nn.Module) -> list[torch.Tensor]:
+        modules = self.modules(root)
+        found = []
+        for number, name in self._slots:
+            tensor = modules[number]._parameters.get(name)
+            if tensor is None:
+                tensor = getattr(modules[number], name, None)
+            if tensor is None:
+                path = modules[number]._torchcask_position().path(name)
+                raise UnsupportedError(f"the weight {path!r} was removed. Load the file again.")
+            found.append(tensor)
+        return found
+
+
+def _changed_children(module: nn.Module, position: Position) -> UnsupportedError:
+    added = (name for name, child in module._modules.items() if not isinstance(child, Submodule))
+    return replaced_submodule(position.path(next(added, "*")))
+
+
+class Slots:
+    """All the weights of a file, in the manifest's order."""
+
+    def __init__(self, weights: Sequence[Weight], mode: BakedMode) -> None:
+        self.weights = weights
+        self.root = Position(None, "", mode)
+        self._positions: dict[tuple[Position, str], Position] = {}
+        self._slots: list[Slot] = []
+        self._names_of: dict[int, list[int]] = {}  # by the tensor's row
+        self._ties: dict[int, Tie] = {}
+        by_path = {"": self.root}
+        for index, weight in enumerate(weights):
+            path, _, name = weight.name.rpartition(".")
+            if path not in by_path:
+                by_path[path] = self._position(path)
+            by_path[path].weights[name] = weight.role
+            self._slots.append(Slot(by_path[path], name))
+            self._names_of.setdefault(weight.tensor, []).append(index)
+        if any(map(is_taken, {name for _, name in (*self._positions, *self._slots)})):
+            for weight in weights:
+                check_name(weight.name, "weight")
+
+    def _position(self, path: str) -> Position:
+        position = self.root
+        for name in path.split("."):
+            if (position, name) not in self._positions:
+                self._positions[position, name] = Position(position, name, position.mode)
+                position.children += 1
+            position = self._positions[position, name]
+        return position
+
+    def grow(self, root: nn.Module) -> None:
+        modules = {self.root: root}
+        for (parent, name), position in self._positions.items():
+            modules[position] = Submodule(position, root.training)
+            modules[parent]._modules[name] = modules[position]
+
+    def walk(self, indices: Iterable[int]) -> Walk:
+        return Walk(self.root, [self._slots[index] for index in indices])
+
+    def ties(self, indices: Iterable[int]) -> list["Tie"]:
+        """Those that any of these weights is in."""
+        rows = dict.fromkeys(self.weights[index].tensor for index in indices)
+        tied = [row for row in rows if len(self._names_of[row]) > 1]
+        for row in tied:
+            if row not in self._ties:
+                names = [self.weights[index].name for index in self._names_of[row]]
+                self._ties[row] = Tie(names, self.walk(self._names_of[row]))
+        return [self._ties[row] for row in tied]
+
+    def get(self, root: nn.Module) -> list[torch.Tensor]:
+        """Every weight, for a change to all of them."""
+        every = range(len(self.weights))
+        for tie in self.ties(every):
+            tie.check(root)
+        return self.present(root)
+
+    def present(self, root: nn.Module) -> list[torch.Tensor]:
+        """Every weight, in the middle of a change that parts the tied ones."""
+        return Walk(self.root, self._slots).tensors(root)
+
+    def set(self, root: nn.Module, tensors: Sequence[torch.Tensor]) -> None:
+        modules = {self.root: root}
+        for (parent, name), position in self._positions.items():
+            modules[position] = modules[parent]._modules[name]  # type: ignore[assignment]
+        for weight, (position, name), tensor in zip(
+            self.weights, self._slots, tensors, strict=True
+        ):
+            module: Any = modules[position]
+            if weight.role == "parameter":
+                module._parameters[name] = tensor
+            elif weight.role in ("buffer", "transient"):
+                module._buffers[name] = tensor
+                if weight.role == "transient":
+                    module._non_persistent_buffers_set.add(name)
+            else:
+                vars(module)[name] = tensor
+
+
+class Tie(NamedTuple):
+    """Several names of one tensor. Export picks one of them for all of that tensor's uses."""
+
+    names: list[str]
+    walk: Walk
+
+    def check(self, root: nn.Module) -> None:
+        tensors = self.walk.tensors(root)
+        for name, tensor in zip(self.names, tensors, strict=True):
+            if tensor is not tensors[0]:
+                raise UnsupportedError(
+                    f"{self.names[0]!r} and {name!r} were one tensor, and the graph cannot tell "
+                    f"them apart. Assign the same tensor to both. To untie them: "
+                    f"{CHANGE_THE_SOURCE}"
+                )
