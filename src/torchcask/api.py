@@ -1,15 +1,13 @@
 """The public functions: wiring only.
 
-Each imports what it needs: so `open` needs no torch, and a load's imports set off no collection.
+Each imports what it needs, so that `open` needs no torch.
 """
 
 from __future__ import annotations
 
 import codecs
-import contextlib
-import gc
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torchcask.errors import UnsupportedError, UsageError, about
@@ -43,7 +41,7 @@ def save(
     """
     from torchcask.archive.writing import choose_format, write_contents
 
-    with about(display_name(dest)), _collector_paused():
+    with about(display_name(dest)):
         layout, encoding = choose_format(dest, layout, encoding)
         contents = encode(program, metadata, opset_version)
         write_contents(contents, dest, layout, encoding, storage_options)
@@ -90,7 +88,7 @@ def load(
     copy-on-write, for workers that share a file. `allow` names operators or namespaces that the
     file may call although they could reach outside their tensors.
     """
-    with _collector_paused(), open(src, storage_options=storage_options) as archive:
+    with open(src, storage_options=storage_options) as archive:
         return load_archive(
             archive, device, dtype, mmap, restore_shapes, allow, expected_opset_version
         )
@@ -133,11 +131,7 @@ def load_exported(
     storage_options: StorageOptions = None,
 ) -> ExportedProgram:
     """One of the file's programs as an `ExportedProgram`. `name` says which, if it has several."""
-    with (
-        _collector_paused(),
-        open(src, storage_options=storage_options) as archive,
-        about(archive.name),
-    ):
+    with open(src, storage_options=storage_options) as archive, about(archive.name):
         from torchcask.export.decoding import decode_stored
 
         return decode_stored(archive, name, device, allow, expected_opset_version)
@@ -153,9 +147,10 @@ def open(src: Location, *, storage_options: StorageOptions = None) -> Archive:
 
 
 def read_tensor(archive: Archive, row: int, index: Any) -> torch.Tensor:
-    from torchcask.tensors.slices import read_tensor
+    from torchcask.tensors.slices import Selection, read_tensors
 
-    return read_tensor(archive, row, index)
+    (tensor,) = read_tensors(archive, [Selection(row, index)])
+    return tensor
 
 
 def serialize(
@@ -168,8 +163,7 @@ def serialize(
 
     if not isinstance(ep, torch.export.ExportedProgram):
         raise UnsupportedError(f"a {type(ep).__name__} is not an ExportedProgram. Use `save`.")
-    with _collector_paused():
-        return encode_pair(encode(ep, None, opset_version))
+    return encode_pair(encode(ep, None, opset_version))
 
 
 def deserialize(
@@ -189,7 +183,7 @@ def deserialize(
         raise UsageError("deserialize takes the two byte strings that serialize returns.")
     file = io.BytesIO(state)
     file.name = "<serialized program>"
-    with _collector_paused(), open(file) as archive, about(archive.name):
+    with open(file) as archive, about(archive.name):
         entry = archive.manifest.programs[0]
         document = decode_document(bytes(program).removeprefix(codecs.BOM_UTF8), entry)
         return decode_program(
@@ -223,16 +217,3 @@ def register_upgrader(
     from torchcask.operators.upgraders import register
 
     register(operator, upgrader, schema, opset_version)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """With torch imported, one full garbage collection takes longer than a whole load."""
-    was_enabled = gc.isenabled()
-    if was_enabled:  # only the call that turns it off turns it on
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint import metadata as m
-from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from torchcask import api
+from torchcask.errors import about
 from torchcask.records.locations import Location, StorageOptions
+from torchcask.tensors.slices import Selection, read_tensors
 from torchcask.values.arguments import decode_dtype
 
 __all__ = ["Reader"]
@@ -58,14 +60,19 @@ class Reader(StorageReader):
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         return plans
 
+    def _selection(self, item: ReadItem) -> Selection:
+        ranges = zip(item.storage_offsets, item.lengths, strict=True)
+        index = tuple(slice(start, start + length) for start, length in ranges)
+        return Selection(self._tensors[item.storage_index.fqn].index, index)
+
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        for item in plan.items:
-            ranges = zip(item.storage_offsets, item.lengths, strict=True)
-            part = self._tensors[item.storage_index.fqn][
-                tuple(slice(at, at + n) for at, n in ranges)
-            ]
-            target = planner.resolve_tensor(item).detach()
-            planner.commit_tensor(item, target.copy_(part))
+        # In the file's order, so that neighbours are read together.
+        items = sorted(plan.items, key=lambda item: self._selection(item).row)
+        with about(self._archive.name):
+            parts = read_tensors(self._archive, map(self._selection, items))
+            for item, part in zip(items, parts, strict=True):
+                target = planner.resolve_tensor(item).detach()
+                planner.commit_tensor(item, target.copy_(part))
         done: Future[None] = Future()
         done.set_result(None)
         return done

@@ -64,7 +64,7 @@ def convert(
 def _exists(dest: Location, options: StorageOptions) -> bool:
     target = resolve(dest, "write")
     if isinstance(target, str) and is_url(target):
-        from torchcask.records.remote import exists
+        from torchcask.records.uploads import exists
 
         return exists(target, options)
     if isinstance(target, str) and os.path.isdir(target):

@@ -14,6 +14,7 @@ from torchcask.records.interface import (
     Progress,
     Reader,
     Record,
+    runs,
 )
 from torchcask.records.memory import PageChooser, allocate_arena
 
@@ -100,7 +101,7 @@ class BulkRead:
         with self._pages.filling(arena, start, sum(len(each.buffer) for each in batch), is_alone):
             if is_alone:
                 # A remote reader wants few requests, and a local one hashes from the cache.
-                for part in [batch] if reader.concurrency else batches(reader, batch, _CACHED):
+                for part in [batch] if reader.is_remote else batches(reader, batch, _CACHED):
                     reader.fill(part)
             else:
                 # Each chunk's hash takes the interpreter's lock, and a busy caller gives that up
@@ -112,9 +113,26 @@ class BulkRead:
 def verify_records(reader: Reader, progress: Progress) -> None:
     """Checks every record, and all that lies between them."""
 
-    def verify(name: str) -> None:
-        for block in reader.stream(name):
-            progress(len(block))
+    def verify(run: list[Record]) -> None:
+        for pieces in _blocks([reader.record(record.name) for record in run]):
+            with reader.holding(pieces):
+                reader.fill(pieces)
+                for record, start, buffer in pieces:
+                    if start + len(buffer) == record.size:
+                        reader.verify_padding(record)
+            progress(sum(len(piece.buffer) for piece in pieces))
 
-    with Crew([functools.partial(verify, name) for name in reader.records], reader.concurrency):
+    tasks = [functools.partial(verify, run) for run in runs(reader.records.values())]
+    with Crew(tasks, reader.concurrency):
         reader.verify_framing()
+
+
+def _blocks(run: list[Record]) -> Iterator[list[Piece]]:
+    """Memory for a run of small records, or for each block of a large one in turn."""
+    first = run[0]
+    if first.size <= BLOCK:
+        yield [Piece(record, 0, memoryview(bytearray(record.size))) for record in run]
+        return
+    buffer = memoryview(bytearray(BLOCK))
+    for start in range(0, first.size, BLOCK):
+        yield [Piece(first, start, buffer[: first.size - start])]

@@ -39,11 +39,16 @@ class Crew:
         if error:
             self._errors.append(error)
         self.is_awaited = True
-        self._run()
-        for thread in self._threads:
-            thread.join()
-        if self._errors and not error:
-            raise self._errors[0]
+        try:
+            self._run()
+            for thread in self._threads:
+                thread.join()
+            if self._errors and not error:
+                raise self._errors[0]
+        finally:
+            # Both refer back to this object, and those cycles would hold the tasks' memory.
+            self.tasks.clear()
+            self._errors.clear()
 
 
 def run_all(tasks: Iterable[Callable[[], object]], size: int | None = None) -> None:

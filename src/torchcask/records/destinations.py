@@ -53,7 +53,7 @@ def open_sink(dest: Location, options: StorageOptions = None) -> Iterator[Sink]:
         yield (sink := Sink(target))
         sink.flush()
     elif is_url(target):
-        from torchcask.records.remote import upload
+        from torchcask.records.uploads import upload
 
         with upload(target, options) as file:
             yield Sink(file)
@@ -116,4 +116,5 @@ def inherit_permissions(descriptor: int, old: os.stat_result) -> None:
     for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
         with contextlib.suppress(OSError):  # only root may give a file away
             os.fchown(descriptor, owner, group)
-    os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+    with contextlib.suppress(OSError):  # FAT, CIFS and many FUSE mounts have no modes
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))

@@ -29,14 +29,14 @@ from torchcask.records.listing import (
     encode_listing,
 )
 from torchcask.records.sources import FileSource
-
-_STAGING = ".torchcask-partial"
+from torchcask.records.staging import is_abandoned, new_staging, stagings
 
 
 class DirectoryWriter(Writer):
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, staging: str) -> None:
         super().__init__()
-        self._root, self._staging = root, os.path.join(root, _STAGING)
+        self._root = root
+        self._staging = staging
         self._listing = os.path.join(root, LISTING)
         self._old = os.stat(self._listing) if os.path.exists(self._listing) else None
 
@@ -54,7 +54,7 @@ class DirectoryWriter(Writer):
     def finish(self) -> None:
         records = [replace(record, place=_place(record)) for record in self.records]
         old = _listed_files(self._root, self._listing)
-        # If this save is cut short, the journal tells the next one which files are ours.
+        # The journal tells other savers which files are ours, also if this save is cut short.
         with replacing(os.path.join(self._staging, LISTING)) as journal:
             Sink(journal).write(
                 encode_listing([*_renamed(records, "new"), *_renamed(old, "old", records)])
@@ -91,7 +91,7 @@ def _inside(root: str, place: str) -> str:
 def _listed_files(root: str, listing: str) -> list[Record]:
     """The records of an index whose files are still the ones that it describes."""
     try:
-        reader = DirectoryReader(root, _read_listing(listing))
+        reader = DirectoryReader(root, listing)
     except (CaskError, OSError):
         return []
     records = reader.records.values()
@@ -107,20 +107,40 @@ def _is_whole(reader: Reader, record: Record) -> bool:
         return False
 
 
-def _sweep(root: str) -> None:
-    """Removes the staging folder, and the files in its journal that the index does not list."""
-    staging = os.path.join(root, _STAGING)
+def _journal(staging: str) -> list[Record]:
+    try:
+        return _read_listing(os.path.join(staging, LISTING)).records
+    except (CaskError, OSError):
+        return []
+
+
+def _wanted(root: str, but: str) -> set[int | str]:
+    """The files that the index lists, or that a saver other than `but` is about to list."""
+    # The journals first: a saver removes its own only after it has replaced the index.
+    others = (each for each in stagings(root) if each != but and not is_abandoned(each))
+    records = [r for each in others for r in _journal(each) if r.name.startswith("new/")]
+    if os.path.exists(listing := os.path.join(root, LISTING)):
+        records += _read_listing(listing).records
+    return {record.place for record in records}
+
+
+def _sweep(root: str, staging: str) -> None:
+    """Removes a staging folder, and the files in its journal that nobody wants."""
     with contextlib.suppress(CaskError, OSError):
-        journal = _read_listing(os.path.join(staging, LISTING)).records
-        listing = os.path.join(root, LISTING)
-        listed = _read_listing(listing).records if os.path.exists(listing) else []
-        kept = {record.place for record in listed}
-        for record in journal:
-            if record.place not in kept:
+        wanted = _wanted(root, staging)
+        unwanted = [str(r.place) for r in _journal(staging) if r.place not in wanted]
+        aside = {place: os.path.join(staging, f"old-{at}") for at, place in enumerate(unwanted)}
+        for place, path in aside.items():
+            with contextlib.suppress(OSError):
+                os.replace(_inside(root, place), path)
+        # A saver on another host may have come to want one meanwhile, for an unchanged weight.
+        for place in aside.keys() & _wanted(root, staging):
+            with contextlib.suppress(OSError):
+                os.replace(aside[place], _inside(root, place))
+        if stagings(root) == [staging]:  # or another saver may be about to fill the folders
+            for folder in (*{os.path.dirname(place) for place in aside}, FOLDER):
                 with contextlib.suppress(OSError):
-                    os.unlink(path := _inside(root, str(record.place)))
-                    os.rmdir(os.path.dirname(path))
-                    os.rmdir(os.path.join(root, FOLDER))
+                    os.rmdir(os.path.join(root, folder))
     shutil.rmtree(staging, ignore_errors=True)
 
 
@@ -133,14 +153,16 @@ def write_directory(path: str) -> Iterator[DirectoryWriter]:
             with open(listing, "rb") as file:
                 if os.path.islink(listing) or file.read(len(SIGNATURE)) != SIGNATURE:
                     raise AccessError(f"its {LISTING} is not ours. Move it, or save elsewhere.")
-        _sweep(root)
+        for abandoned in filter(is_abandoned, stagings(root)):
+            _sweep(root, abandoned)
+        staging = new_staging(root)
         try:
-            os.mkdir(os.path.join(root, _STAGING))
-            yield DirectoryWriter(root)
+            yield DirectoryWriter(root, staging)
         finally:
-            _sweep(root)
-            if is_new and not os.listdir(root):
-                os.rmdir(root)
+            _sweep(root, staging)
+            if is_new:
+                with contextlib.suppress(OSError):  # unless it is empty
+                    os.rmdir(root)
     sync_folder(os.path.dirname(root))
 
 
@@ -155,7 +177,8 @@ def _locked(root: str) -> Iterator[bool]:
             is_new = False
         descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):  # not every file system has locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
             if os.fstat(descriptor).st_nlink:  # unless the saver before us failed and removed it
                 yield is_new
                 return
@@ -184,13 +207,24 @@ def read_directory(root: str) -> "DirectoryReader":
             f"it is a folder without a {LISTING}. Give a file, or a folder that was saved with "
             "the layout 'directory'."
         )
-    return DirectoryReader(os.path.abspath(root), _read_listing(listing))
+    return DirectoryReader(os.path.abspath(root), listing)
+
+
+def _identity(root: str) -> tuple[int, int] | None:
+    """What tells the present index file from each earlier one."""
+    try:
+        found = os.stat(os.path.join(root, LISTING))
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns
 
 
 class DirectoryReader(Reader):
     layout = "directory"
 
-    def __init__(self, root: str, listing: Listing) -> None:
+    def __init__(self, root: str, path: str) -> None:
+        self._identity = _identity(root)
+        listing = _read_listing(path)
         super().__init__(listing.records, listing.version)
         self._root = root
 
@@ -201,18 +235,30 @@ class DirectoryReader(Reader):
 
     def _open(self, record: Record) -> FileSource:
         """Links are followed, as model caches are made of them; only listed bytes pass."""
-        what = f"{self.describe(record.name)} (in {record.place})"
+
+        def what() -> str:
+            return f"{self.describe(record.name)} (in {record.place})"
+
         try:
             source = _open(os.path.join(self._root, str(record.place)))
         except (FileNotFoundError, NotADirectoryError):
-            raise DamagedError(f"{what} is missing. {FETCH_AGAIN}") from None
+            if self._was_saved_again():
+                raise AccessError(
+                    "it was saved again after it was opened, and the old weights are gone. Open it "
+                    "again."
+                ) from None
+            raise DamagedError(f"{what()} is missing. {FETCH_AGAIN}") from None
         if source.size != record.size:
             with contextlib.closing(source):
                 pointer = re.match(rb"version \S*git-lfs", source.read(0, min(source.size, 64)))
             if pointer:
-                raise ForeignFileError(f"{what} is a git-lfs pointer. Run `git lfs pull`.")
-            raise DamagedError(f"{what} has the wrong size. {FETCH_AGAIN}")
+                raise ForeignFileError(f"{what()} is a git-lfs pointer. Run `git lfs pull`.")
+            raise DamagedError(f"{what()} has the wrong size. {FETCH_AGAIN}")
         return source
+
+    def _was_saved_again(self) -> bool:
+        """Another index may even have come and gone, so this goes by the file and not its text."""
+        return _identity(self._root) != self._identity
 
     def fetch(self, pieces: Sequence[Piece]) -> None:
         for record, start, buffer in pieces:

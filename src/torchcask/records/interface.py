@@ -1,5 +1,6 @@
 """The one Reader and the one Writer that every layout provides, and their shared index."""
 
+import contextlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ CHUNK = 256 << 10
 ALIGNMENT = 64
 # The most that is handled at once. A multiple of CHUNK.
 BLOCK = 8 << 20
-# A mapping holds its file open, so a smaller file than this is better read.
+# Linux allows a process some 65,000 mappings, so a smaller file than this is read.
 SMALLEST_MAPPING = 1 << 20
 FETCH_AGAIN = "The file changed after it was saved; fetch it again."
 
@@ -92,12 +93,15 @@ class Reader(ABC):
     layout: str
     # How many fetches are worth having under way at once, if not one for each core.
     concurrency: int | None = None
+    is_remote = False  # so that each read is a request
 
     def __init__(self, records: Sequence[Record], version: int) -> None:
         self.version = version  # of the format that the file was written in
         self.records = {record.name: record for record in records}
         # What messages call a record. A caller who knows better may replace it.
         self.describe: Callable[[str], str] = lambda name: f"record {name!r}"
+        self._runs: dict[str, list[Record]] = {}  # the neighbours of each record
+        self._fetched: dict[str, dict[str, memoryview]] = {}  # the latest run in each folder
 
     @abstractmethod
     def fetch(self, pieces: Sequence[Piece]) -> None:
@@ -114,8 +118,15 @@ class Reader(ABC):
         """Whether the record's pieces are cheap to fetch in any order."""
         return True
 
+    def holding(self, pieces: Sequence[Piece]) -> contextlib.AbstractContextManager[None]:
+        """In the block, a remote reader has the pieces at hand, and what frames them."""
+        return contextlib.nullcontext()
+
+    def verify_padding(self, record: Record) -> None:  # noqa: B027
+        """Checks what lies between this record and the next."""
+
     def verify_framing(self) -> None:  # noqa: B027
-        """Checks what lies between and around the records."""
+        """Checks that there is nothing but the records."""
 
     def record(self, name: str) -> Record:
         if name not in self.records:
@@ -143,7 +154,7 @@ class Reader(ABC):
         record = self.record(name)
         check_limit(f"the size of {self.describe(name)}", record.size, MAX_METADATA_BYTES)
         data = bytearray(record.size)
-        self.fill([Piece(record, 0, memoryview(data))])
+        self.read_into(Piece(record, 0, memoryview(data)))
         return data
 
     def stream(self, name: str) -> Iterator[memoryview]:
@@ -152,8 +163,54 @@ class Reader(ABC):
         buffer = memoryview(bytearray(min(BLOCK, record.size)))
         for start in range(0, record.size, BLOCK):
             block = buffer[: record.size - start]
-            self.fill([Piece(record, start, block)])
+            self.read_into(Piece(record, start, block))
             yield block
+
+    def read_into(self, piece: Piece) -> None:
+        """`fill`, for a caller that goes through the records one by one.
+
+        A remote reader gets a small record together with its neighbours of the same kind.
+        """
+        record, start, buffer = piece
+        run = self._run_of(record) if self.is_remote else [record]
+        if len(run) == 1:
+            return self.fill([piece])
+        folder = _folder(record)
+        fetched = self._fetched.get(folder, {})
+        if record.name not in fetched:
+            fetched = {each.name: memoryview(bytearray(each.size)) for each in run}
+            self.fetch([Piece(self.record(name), 0, data) for name, data in fetched.items()])
+            self._fetched[folder] = fetched
+        buffer[:] = fetched[record.name][start : start + len(buffer)]
+        self.check([piece])
+
+    def _run_of(self, record: Record) -> list[Record]:
+        if not self._runs:
+            folders: dict[str, list[Record]] = {}
+            for each in self.records.values():
+                folders.setdefault(_folder(each), []).append(each)
+            found = (run for records in folders.values() for run in runs(records))
+            self._runs = {each.name: run for run in found for each in run}
+        return self._runs[record.name]
+
+
+def _folder(record: Record) -> str:
+    return record.name.partition("/")[0]
+
+
+def runs(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """The records in order, in groups of at most one block. A larger record is a group alone."""
+    run: list[Record] = []
+    size = 0
+    for record in records:
+        if run and size + record.size > BLOCK:
+            yield run
+            run = []
+            size = 0
+        run.append(record)
+        size += record.size
+    if run:
+        yield run
 
 
 def check_json_size(what: str, data: bytes | bytearray) -> None:

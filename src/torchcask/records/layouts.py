@@ -39,7 +39,7 @@ def open_reader(src: Location, options: StorageOptions = None) -> Reader:
 
 
 def read_source(source: sources.Source) -> Reader:
-    head = source.read(0, min(source.size, 256))
+    head = source.read(0, min(source.size, sources.HEAD))
     for framing in FRAMINGS.values():
         if head.startswith(framing.magic):
             return PackedReader(source, framing, head)

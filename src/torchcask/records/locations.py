@@ -15,15 +15,25 @@ def resolve(location: Location, method: str) -> "str | IO[bytes]":
     """A path or URL as a string, or a file object that has `method`."""
     if isinstance(location, str | bytes | os.PathLike):
         text = os.fsdecode(location)
+        if text.startswith("file://"):
+            text = _path_of(text)
         if "\0" in text or not text:
             raise UsageError(f"{text!r} is not a path.")
-        return os.path.expanduser(text.removeprefix("file://"))
+        return os.path.expanduser(text)
     if not hasattr(location, method):
         raise UsageError(
             f"expected a path, a URL or a binary file object, not {type(location).__name__}. "
             "Bytes in memory go in an io.BytesIO."
         )
     return location
+
+
+def _path_of(file_url: str) -> str:
+    """The reverse of `Path.as_uri`."""
+    from urllib.parse import unquote_to_bytes
+
+    path = re.sub(r"^file://(localhost(?=/))?", "", file_url)
+    return os.fsdecode(unquote_to_bytes(os.fsencode(path)))
 
 
 def is_url(text: str) -> bool:
@@ -38,7 +48,7 @@ def display_name(location: Location) -> str:
         name = getattr(location, "name", None)
         return display_name(name) if isinstance(name, str) else f"<{type(location).__name__}>"
     text = os.fsdecode(location)
-    return without_secrets(text, text) if is_url(text) else text
+    return without_secrets(text, text) if is_url(text) and not text.startswith("file:") else text
 
 
 def without_secrets(text: str, url: str) -> str:
@@ -51,8 +61,11 @@ def without_secrets(text: str, url: str) -> str:
     if login:
         text = text.replace(login[1] + "@", "")
     text = re.sub(r"://[^/\s@]*@", "://", text)
-    text = re.sub(r"(://[^\s?#]*)[?#][^\s'\"]*", r"\1", text)
-    for secret in (url.partition("?")[2], password):
+    # A query may hold quotes. One that was typed may hold spaces too.
+    query = url.partition("?")[2]
+    text = text.replace(f"?{query}", "") if query else text
+    text = re.sub(r"(://[^\s?#]*)[?#]\S*", r"\1", text)
+    for secret in (query, password):
         for spelling in {secret, unquote(secret)} if len(secret) > 3 else ():
             text = text.replace(spelling, "***")
     return text

@@ -4,21 +4,46 @@ import contextlib
 import ctypes
 import math
 import mmap
+import os
 import sys
 import time
+import weakref
 from collections.abc import Iterator
 
 from torchcask.errors import AccessError
 
 _HUGE_PAGE = 2 << 20
 _USE_HUGE_PAGES, _POPULATE = 14, 23  # Linux's MADV_HUGEPAGE and MADV_POPULATE_WRITE
-_LIBC = ctypes.CDLL(None)
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.mmap.restype = ctypes.c_void_p
+_LIBC.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_LIBC.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_MAP_FAILED = ctypes.c_void_p(-1).value
+# MAP_NORESERVE, which Python names only from 3.13 on. Without it, Linux refuses a private, writable
+# mapping that is larger than its memory and swap, though the pages may never be written.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" and "ppc" not in os.uname().machine else 0x40
 
 
-def allocate(size: int) -> memoryview:
-    """Zeroed, page-aligned memory of this process's own. Untouched pages cost nothing."""
+def map_file(descriptor: int, size: int) -> memoryview:
+    """A copy-on-write mapping. Python's own would keep a descriptor open for as long as it lives."""
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    address = _LIBC.mmap(None, size, protection, mmap.MAP_PRIVATE | _NO_RESERVE, descriptor, 0)
+    if address == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = (ctypes.c_char * size).from_address(address)
+    # Not at exit: other threads and exit handlers may still be using the tensors.
+    weakref.finalize(memory, _LIBC.munmap, address, size).atexit = False
+    return memoryview(memory).cast("B")
+
+
+def allocate(size: int, is_sparse: bool = False) -> memoryview:
+    """Zeroed, page-aligned memory of this process's own. Untouched pages cost nothing.
+
+    `is_sparse` says that most will stay untouched, so that it may be larger than the machine's.
+    """
+    flags = mmap.MAP_PRIVATE | (_NO_RESERVE if is_sparse else 0)
     try:
-        return memoryview(mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY))[:size]
+        return memoryview(mmap.mmap(-1, max(size, 1), flags))[:size]
     except (OSError, OverflowError) as error:
         raise AccessError(
             f"there is no memory for {size:,} more bytes. Try mmap=True or device='meta'."

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from xxhash import xxh3_64_digest
@@ -125,6 +126,7 @@ class PackedWriter(Writer):
 class PackedReader(Reader):
     def __init__(self, source: Source, framing: Cask, head: bytearray) -> None:
         self.layout, self.concurrency = framing.layout, source.concurrency
+        self.is_remote = source.is_remote
         self._source, self._alignment = source, framing.alignment
         end = len(framing.header(1))
         if source.size < end + framing.footer_size:
@@ -141,7 +143,19 @@ class PackedReader(Reader):
         if index_start != end + -end % framing.alignment:
             raise InvalidError("its records do not end where its index starts")
 
+    def holding(self, pieces: Sequence[Piece]) -> AbstractContextManager[None]:
+        return self._source.holding(map(self._with_padding, pieces))
+
+    def _with_padding(self, piece: Piece) -> range:
+        start = int(piece.record.place) + piece.start
+        end = start + len(piece.buffer)
+        return range(start, end + -end % self._alignment)
+
     def fetch(self, pieces: Sequence[Piece]) -> None:
+        with self.holding(pieces):
+            self._read(pieces)
+
+    def _read(self, pieces: Sequence[Piece]) -> None:
         """Pieces that follow one another are one read."""
         buffers: list[memoryview] = []
         start = end = 0
@@ -161,13 +175,12 @@ class PackedReader(Reader):
         mapping = self._source.mapping() if self._alignment == ALIGNMENT else None
         return None if mapping is None else (mapping, int(record.place))
 
-    def verify_framing(self) -> None:
-        for record in self.records.values():
-            end = int(record.place) + record.size
-            if any(self._source.read(end, -end % self._alignment)):
-                raise DamagedError(
-                    f"the padding after {self.describe(record.name)} is not zero. {FETCH_AGAIN}"
-                )
+    def verify_padding(self, record: Record) -> None:
+        end = int(record.place) + record.size
+        if any(self._source.read(end, -end % self._alignment)):
+            raise DamagedError(
+                f"the padding after {self.describe(record.name)} is not zero. {FETCH_AGAIN}"
+            )
 
     def close(self) -> None:
         self._source.close()

@@ -1,110 +1,139 @@
-"""Reading and writing fsspec URLs."""
+"""Reading fsspec URLs, in few requests."""
 
+import bisect
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import IO, Any
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
 
 import fsspec
 
-from torchcask.errors import AccessError, CaskError
-from torchcask.records.locations import StorageOptions, without_secrets
-from torchcask.records.sources import Source, ended_early
+from torchcask.errors import AccessError
+from torchcask.records.backends import file_system, reported, retrying, scheme_of
+from torchcask.records.locations import StorageOptions
+from torchcask.records.sources import HEAD, Part, Source, ended_early
 
-CONNECT_SECONDS = 30
-SILENCE_SECONDS = 60
 # The index, the manifest and the graphs are at the end: one request usually brings them all.
 _TAIL = 512 << 10
+# A gap of this size takes less time to transfer than another request does to start.
+_JOINED_GAP = 64 << 10
+# Besides the asynchronous back ends, these give each read a connection or a handle of its own.
+# Others share one, as `ftp` and `tar` do.
+_THREAD_SAFE = ("hf", "hdfs", "local", "memory")
 
 
-@contextlib.contextmanager
-def _reported(url: str) -> Iterator[None]:
-    """Each back end has its own errors, and they quote the URL with its credentials."""
-    try:
-        yield
-    except CaskError:
-        raise
-    except Exception as error:
-        cause = error.__cause__ or error
-        text = without_secrets(f"{type(cause).__name__}: {cause}".rstrip(": ."), url)
-        if isinstance(error, ImportError):
-            text, advice = str(error).rstrip("."), "Install that fsspec back end."
-        elif isinstance(cause, FileNotFoundError):
-            text, advice = "there is no such object", "Check the URL."
-        else:
-            advice = "Check the URL, the connection and `storage_options`."
-        raise AccessError(f"{text}. {advice}") from None
+class RemoteObject(Protocol):
+    concurrency: int
+
+    def first_part(self, size: int) -> Part:
+        """Some of the object, about `size` bytes if that costs nothing more; and its size."""
+
+    def part(self, start: int, end: int) -> Part:
+        """It may hold more than was asked for."""
 
 
-def _file_system(url: str, options: StorageOptions) -> tuple[Any, str]:
-    options = dict(options or {})
-    if url.startswith(("http://", "https://")) and "timeout" not in options.get(
-        "client_kwargs", {}
-    ):
-        fsspec.get_filesystem_class("http")  # names what to install, if that is missing
-        from aiohttp import ClientTimeout
+class _FsspecObject:
+    def __init__(self, url: str, options: StorageOptions) -> None:
+        self._fs, self._path = retrying(file_system)(url, options)
+        is_safe = self._fs.async_impl or scheme_of(url) in _THREAD_SAFE
+        self.concurrency = 8 if is_safe else 1
+        self._turn = contextlib.nullcontext() if is_safe else threading.Lock()
+        # Without this, `cat_file` opens a file that reads megabytes ahead.
+        is_buffered = type(self._fs).cat_file is fsspec.AbstractFileSystem.cat_file
+        self._settings = {"cache_type": "none"} if is_buffered and not self._fs.async_impl else {}
+        self._size = 0
 
-        # aiohttp's default bounds the whole transfer, and not a silence.
-        silence = options.get("timeout", SILENCE_SECONDS)
-        if not isinstance(silence, ClientTimeout):
-            options["timeout"] = ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=silence)
-    fs, path = fsspec.core.url_to_fs(url, **options)
-    fs.invalidate_cache(path)
-    return fs, path
+    @retrying
+    def first_part(self, size: int) -> Part:
+        info = self._fs.info(self._path)
+        if info["type"] == "directory":
+            raise AccessError("it is a folder. Download it, or store it as a cask or a zip.")
+        self._size = info["size"] or 0  # a server need not tell
+        if self._size > _TAIL:
+            return Part(0, b"", self._size)
+        data = self._fs.cat_file(self._path)
+        return Part(0, data, len(data))
+
+    @retrying
+    def part(self, start: int, end: int) -> Part:
+        with self._turn:
+            data = self._fs.cat_file(self._path, start=start, end=end, **self._settings)
+        return Part(0 if len(data) == self._size else start, data, self._size)
 
 
-def exists(url: str, options: StorageOptions) -> bool:
-    with _reported(url):
-        fs, path = _file_system(url, options)
-        return bool(fs.exists(path))
+def _open_object(url: str, options: StorageOptions) -> RemoteObject:
+    if scheme_of(url) not in ("http", "https"):
+        return _FsspecObject(url, options)
+    fsspec.get_filesystem_class("http")  # names what to install, if that is missing
+    from torchcask.records.http import HttpObject
+
+    return HttpObject(url, options)
+
+
+class _Held(threading.local):
+    parts: Sequence[Part] = ()  # in order, and apart
 
 
 class RemoteSource(Source):
     """Ranged requests. All are checked against one index, so no two objects can mix."""
 
-    concurrency = 8
+    is_remote = True
 
     def __init__(self, url: str, options: StorageOptions) -> None:
         self._url = url
-        with _reported(url):
-            self._fs, self._path = _file_system(url, options)
-            info = self._fs.info(self._path)
-            if info["type"] == "directory":
-                raise AccessError("it is a folder. Download it, or store it as a cask or a zip.")
-            size = info["size"] or 0  # a server need not tell
-            start = max(size - _TAIL, 0)
-            bounds = {"start": start, "end": size} if start else {}
-            self._tail = self._fs.cat_file(self._path, **bounds)
-        # A server that ignores Range has now sent everything.
-        self.size = size if start and len(self._tail) == _TAIL else len(self._tail)
+        self._held = _Held()
+        with reported(url):
+            self._object = _open_object(url, options)
+            head = self._object.first_part(HEAD)
+        self.concurrency = self._object.concurrency
+        self.size = head.total
+        self._ends = [head]
+        if len(head.data) < self.size:
+            self._ends.append(self._request(max(self.size - _TAIL, 0), self.size))
+
+    def _request(self, start: int, end: int) -> Part:
+        with reported(self._url):
+            part = self._object.part(start, end)
+            # A server may send less than it was asked for.
+            while part.data and part.start <= start <= part.end < end:
+                more = self._object.part(part.end, end)
+                if more.start != part.end or not more.data:
+                    break
+                part = part._replace(data=part.data + more.data)
+        if not part.covers(start, end):
+            raise ended_early(end)
+        return part
+
+    def _at_hand(self, start: int, end: int) -> Part | None:
+        held = self._held.parts
+        after = bisect.bisect_right(held, start, key=lambda part: part.start)
+        nearby = (*self._ends, *held[max(after - 1, 0) : after])
+        return next((part for part in nearby if part.covers(start, end)), None)
+
+    @contextlib.contextmanager
+    def holding(self, ranges: Iterable[range]) -> Iterator[None]:
+        runs: list[range] = []
+        for wanted in sorted(ranges, key=lambda wanted: wanted.start):
+            if not wanted or self._at_hand(wanted.start, wanted.stop):
+                continue
+            if runs and wanted.start - runs[-1].stop <= _JOINED_GAP:
+                runs[-1] = range(runs[-1].start, max(runs[-1].stop, wanted.stop))
+            else:
+                runs.append(wanted)
+        before = self._held.parts
+        if runs:
+            self._held.parts = [self._request(run.start, run.stop) for run in runs]
+        try:
+            yield
+        finally:
+            self._held.parts = before
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        size = sum(map(len, buffers))
-        if (at := offset - (self.size - len(self._tail))) >= 0 or not size:
-            data = memoryview(self._tail)[at : at + size]
-        else:
-            with _reported(self._url):
-                data = memoryview(self._fs.cat_file(self._path, start=offset, end=offset + size))
-            if len(data) == self.size:
-                data = data[offset : offset + size]
-        if len(data) != size:
-            raise ended_early(offset + size)
+        end = offset + sum(map(len, buffers))
+        if end == offset:
+            return
+        part = self._at_hand(offset, end) or self._request(offset, end)
+        data = memoryview(part.data)[offset - part.start :]
         for buffer in buffers:
-            buffer[:], data = data[: len(buffer)], data[len(buffer) :]
-
-
-@contextlib.contextmanager
-def upload(url: str, options: StorageOptions) -> Iterator[IO[bytes]]:
-    """The object appears only once all of it is there."""
-    with _reported(url):
-        fs, path = _file_system(url, options)
-        file = fs.open(path, "wb", autocommit=False)
-        try:
-            yield file
-            file.close()
-            file.commit()
-        except BaseException:
-            with contextlib.suppress(Exception):  # the first error is the one to tell
-                file.discard()
-            with contextlib.suppress(AttributeError):
-                file.closed = True  # or it would be flushed when collected
-            raise
+            buffer[:] = data[: len(buffer)]
+            data = data[len(buffer) :]

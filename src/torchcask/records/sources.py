@@ -1,18 +1,36 @@
 """Where a file's bytes come from: a path, a file object or a pipe."""
 
+import contextlib
 import io
-import mmap
 import os
 import stat
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import IO
+from collections.abc import Iterable, Sequence
+from typing import IO, NamedTuple
 
 from torchcask.errors import DamagedError, UsageError
+from torchcask.records.memory import map_file
 
+# The bytes at the start of a file that tell what it is.
+HEAD = 256
 # IOV_MAX on Linux and macOS.
 _MOST_BUFFERS = 1024
+
+
+class Part(NamedTuple):
+    """Some bytes of a remote object."""
+
+    start: int
+    data: bytes
+    total: int  # the size of the whole object
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.data)
+
+    def covers(self, start: int, end: int) -> bool:
+        return self.start <= start and end <= self.end
 
 
 class Source(ABC):
@@ -20,6 +38,7 @@ class Source(ABC):
 
     size: int
     concurrency: int | None = None
+    is_remote = False
 
     @abstractmethod
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
@@ -29,6 +48,10 @@ class Source(ABC):
         data = bytearray(size)
         self.read_into(offset, [memoryview(data)])
         return data
+
+    def holding(self, ranges: Iterable[range]) -> contextlib.AbstractContextManager[None]:
+        """Announces this thread's reads in the block, so that a remote source can join them."""
+        return contextlib.nullcontext()
 
     def mapping(self) -> memoryview | None:
         return None
@@ -68,8 +91,7 @@ class FileSource(Source):
         if self._mapping is None:
             if (size := os.fstat(self._file.fileno()).st_size) < self.size:
                 raise ended_early(size)
-            mapped = mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_COPY)
-            self._mapping = memoryview(mapped)
+            self._mapping = map_file(self._file.fileno(), self.size)
         return self._mapping
 
     def close(self) -> None:

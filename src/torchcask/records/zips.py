@@ -2,6 +2,8 @@
 
 import bz2
 import contextlib
+import functools
+import itertools
 import lzma
 import struct
 import threading
@@ -106,13 +108,27 @@ class Members:
     def __init__(self, source: Source) -> None:
         self.source, self._zip = source, open_zip(source)
         paths = [info.filename.replace("\\", "/") for info in self._zip.filelist]
-        pairs = [pair for pair in zip(paths, self._zip.filelist) if not _is_litter(pair[0])]  # noqa: B905
+        everything = list(zip(paths, self._zip.filelist, strict=True))
+        pairs = [(path, info) for path, info in everything if not _is_litter(path)]
         self.infos = dict(pairs)
+        self.litter = {path: info for path, info in everything if _is_litter(path)}
         if len(self.infos) < len(pairs):
             raise DamagedError(f"the zip has two members of one name. {FETCH_AGAIN}")
         self._starts: dict[str, int] = {}
         self._streams: dict[str, tuple[IO[bytes], int]] = {}
         self._lock = threading.Lock()
+
+    @functools.cached_property
+    def _ends(self) -> dict[int, int]:
+        """By the offset of each member's header, that of what follows the member."""
+        offsets = {info.header_offset for info in self._zip.filelist} | {self._zip.start_dir}
+        inside = sorted(offset for offset in offsets if 0 <= offset <= self.source.size)
+        return dict(itertools.pairwise(inside))
+
+    def extent(self, path: str) -> range:
+        """Where a member lies in the zip, with its header."""
+        offset = self.infos[path].header_offset
+        return range(offset, self._ends.get(offset, offset))
 
     def start(self, path: str) -> int:
         """Where a member's data lies in the zip."""
@@ -174,10 +190,11 @@ class Members:
 class ZipReader(Reader):
     def __init__(self, source: Source) -> None:
         self._members, self.concurrency = Members(source), source.concurrency
+        self.is_remote = source.is_remote
         infos = self._members.infos
         listings = [path for path in infos if path.rpartition("/")[2] == LISTING]
         if len(listings) != 1:
-            raise foreign_zip(list(infos), len(listings))
+            raise foreign_zip([*infos, *self._members.litter], len(listings))
         self._root = listings[0].removesuffix(LISTING)
         listing = decode_listing(self._members.read_metadata(listings[0]))
         super().__init__(listing.records, listing.version)
@@ -196,8 +213,15 @@ class ZipReader(Reader):
         return f"{self._root}{record.place}"
 
     def fetch(self, pieces: Sequence[Piece]) -> None:
-        for record, start, buffer in pieces:
-            self._members.read_into(self._path(record), start, buffer, self.describe(record.name))
+        with self.holding(pieces):
+            for record, start, buffer in pieces:
+                path = self._path(record)
+                self._members.read_into(path, start, buffer, self.describe(record.name))
+
+    def holding(self, pieces: Sequence[Piece]) -> contextlib.AbstractContextManager[None]:
+        whole = (piece.record for piece in pieces if len(piece.buffer) == piece.record.size)
+        extents = (self._members.extent(self._path(record)) for record in whole)
+        return self._members.source.holding(e for e in extents if len(e) <= 2 * BLOCK)
 
     def is_seekable(self, record: Record) -> bool:
         return self._members.infos[self._path(record)].compress_type == zipfile.ZIP_STORED

@@ -8,9 +8,9 @@ globals, so no text from a file is ever parsed as code.
         r0 = f1(r0, c0)
         return (r0,)
 
-`W` holds the weights by their index, and `w` gives them in order of use. A register is reused once its value
-is dead. That frees the value, and makes a model's layers the same text, which folds into a loop:
-Python compiles some 100,000 lines a second, and that would be most of a load.
+`W` holds the weights by index, and `w` gives them in order of use. A register is reused once its
+value is dead. That frees the value, and makes a model's layers the same text, which folds into a
+loop: Python compiles some 100,000 lines a second, and that would be most of a load.
 """
 
 import heapq

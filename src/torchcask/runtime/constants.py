@@ -31,7 +31,7 @@ def moved_constants(plan: Plan, tensors: list[Tensor]) -> dict[int, Tensor]:
     groups: dict[tuple[torch.device, torch.dtype | None], list[Tensor]] = {}
     for tensor, device, dtype in _changes(plan, tensors):
         groups.setdefault((device, dtype), []).append(tensor)
-    moved = {}
+    moved: dict[int, Tensor] = {}
     for (device, dtype), group in groups.items():
 
         def convert(tensor: Tensor) -> Tensor:

@@ -97,14 +97,19 @@ class InputChecker:
                 parameter.flatten(kwargs[parameter.name], flat)
                 used += 1
             else:
+                self._check_keywords(args, kwargs)  # it may be there, misspelled
                 missing = f"the input {parameter.name!r} is missing"
                 raise self._wrong_call(missing, parameter.what_to_pass())
         if used != len(kwargs):
-            name = next(name for name in kwargs if name not in self._names[len(args) :])
-            raise self._wrong_call(
-                f"{name!r} is {'given twice' if name in self._names else 'unknown'}"
-            )
+            self._check_keywords(args, kwargs)
         return flat
+
+    def _check_keywords(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        expected = set(self._names[len(args) :])
+        for name in kwargs:
+            if name not in expected:
+                fault = "given twice" if name in self._names else "unknown"
+                raise self._wrong_call(f"{name!r} is {fault}")
 
     def _wrong_call(self, fault: str, advice: str = "") -> InputError:
         names = list(self._names)

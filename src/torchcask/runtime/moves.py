@@ -55,7 +55,7 @@ class Move:
         return self._done[id(tensor)] if id(tensor) in self._done else self._convert(tensor)
 
     def finish(self, module: nn.Module) -> None:
-        """Puts in the constants, which `nn.Module` does not know of, and ties what it has parted."""
+        """Puts in the constants, which `nn.Module` does not know, and ties what it has parted."""
         slots = self.plan.slots
         chosen = {id(old): self._done.get(id(old), old) for old in self._before}
         now = list(zip(slots.weights, self._before, slots.present(module), strict=True))

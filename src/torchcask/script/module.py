@@ -23,7 +23,7 @@ class LoadedScriptModule(RecursiveScriptModule):
         for path, module in self.named_modules():
             if getattr(module, "training", None) != mode:
                 _check_mode(module, path, mode)
-        return super().train(mode)  # type: ignore[no-any-return]
+        return super().train(mode)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """What `to`, `float`, `cuda` and the like all call."""
@@ -40,7 +40,7 @@ class LoadedScriptModule(RecursiveScriptModule):
                     "the module is frozen: its weights are constants in its graphs. Load it with "
                     f"device={str(converted.device)!r}."
                 )
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch keeps a name that the type lacks on the Python side, where no graph reads it.
@@ -68,7 +68,7 @@ class LoadedScriptModule(RecursiveScriptModule):
     def __copy__(self) -> "LoadedScriptModule":
         return adopt(super().__copy__())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "LoadedScriptModule":
+    def __deepcopy__(self, memo: dict[int, Any] | None) -> "LoadedScriptModule":
         return adopt(super().__deepcopy__(memo))
 
 

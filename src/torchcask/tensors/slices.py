@@ -1,8 +1,9 @@
-"""Reads one tensor, or part of one, touching only the chunks that it lies in."""
+"""Reads tensors, or parts of them, touching only the chunks that they lie in."""
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from torchcask.archive.reading import Archive
 from torchcask.errors import UsageError
 from torchcask.records.bulk import batches
 from torchcask.records.crew import run_all
-from torchcask.records.interface import CHUNK, Piece
+from torchcask.records.interface import BLOCK, CHUNK, Piece
 from torchcask.records.memory import allocate
 from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.schema.manifest import View, span, storage_record
@@ -19,32 +20,70 @@ from torchcask.tensors.decoding import view_of
 from torchcask.tensors.loading import Placement, loading_tensors
 
 
-def read_tensor(archive: Archive, row: int, index: Any) -> torch.Tensor:
-    """The tensor's part that `index` selects, on the CPU."""
-    view = archive.manifest.tensors[row].form
-    if not isinstance(view, View) or archive.manifest.storages[view.storage].device == "meta":
-        with loading_tensors(archive, [row], Placement("cpu")) as built:
-            pass
-        return built[row].detach() if index is ... else built[row].detach()[index]
-    view = _select(view, index)
-    item = ITEM_SIZES[view.dtype]
-    begin, size = view.offset * item, span(view.shape, view.stride) * item
-    if not size:
-        return view_of(torch.UntypedStorage(0, device="cpu"), replace(view, offset=0))
+class Selection(NamedTuple):
+    row: int  # of the manifest's tensors
+    index: Any = ...
+
+
+class _Pending(NamedTuple):
+    pieces: list[Piece]
+    finish: Callable[[], torch.Tensor]  # once the pieces are filled
+
+
+def read_tensors(archive: Archive, selections: Iterable[Selection]) -> Iterator[torch.Tensor]:
+    """Each selected part, on the CPU. Small ones are read together."""
     reader = archive.reader
-    record = reader.record(storage_record(view.storage))
+    group: list[_Pending] = []
+    size = 0
+
+    def read_group() -> list[torch.Tensor]:
+        pieces = [piece for each in group for piece in each.pieces]
+        tasks = [functools.partial(reader.fill, batch) for batch in batches(reader, pieces)]
+        run_all(tasks, reader.concurrency)
+        return [each.finish() for each in group]
+
+    for selection in selections:
+        group.append(_plan(archive, *selection))
+        size += sum(len(piece.buffer) for piece in group[-1].pieces)
+        if size >= BLOCK:
+            yield from read_group()
+            group.clear()
+            size = 0
+    yield from read_group()
+
+
+def _read_composite(archive: Archive, row: int, index: Any) -> torch.Tensor:
+    with loading_tensors(archive, [row], Placement("cpu")) as built:
+        pass
+    return built[row].detach() if index is ... else built[row].detach()[index]
+
+
+def _plan(archive: Archive, row: int, index: Any) -> _Pending:
+    form = archive.manifest.tensors[row].form
+    if not isinstance(form, View) or archive.manifest.storages[form.storage].device == "meta":
+        return _Pending([], functools.partial(_read_composite, archive, row, index))
+    view = _select(form, index)
+    item = ITEM_SIZES[view.dtype]
+    begin = view.offset * item
+    size = span(view.shape, view.stride) * item
+    if not size:
+        nothing = torch.UntypedStorage(0, device="cpu")
+        return _Pending([], functools.partial(view_of, nothing, replace(view, offset=0)))
+    record = archive.reader.record(storage_record(view.storage))
     base = begin - begin % CHUNK
+    end = min(-(-(begin + size) // CHUNK) * CHUNK, record.size)
+    runs = _chunk_runs(view) if archive.reader.is_seekable(record) else [(base, end)]
     # Pages that nothing is read into cost nothing.
-    memory = allocate(min(-(-(begin + size) // CHUNK) * CHUNK, record.size) - base)
-    runs = _chunk_runs(view) if reader.is_seekable(record) else [(base, base + len(memory))]
+    memory = allocate(end - base, is_sparse=len(runs) > 1)
+
+    def finish() -> torch.Tensor:
+        storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+        found = view_of(storage, replace(view, offset=(begin - base) // item))
+        # A copy lets go of the rest of the chunks, but would multiply an expanded tensor.
+        return found.clone() if math.prod(view.shape) * item < len(memory) else found
+
     pieces = [Piece(record, low, memory[low - base : high - base]) for low, high in runs]
-    run_all(
-        [functools.partial(reader.fill, b) for b in batches(reader, pieces)], reader.concurrency
-    )
-    storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-    found = view_of(storage, replace(view, offset=(begin - base) // item))
-    # A copy lets go of the rest of the chunks, but would multiply an expanded tensor.
-    return found.clone() if math.prod(view.shape) * item < len(memory) else found
+    return _Pending(pieces, finish)
 
 
 def _select(view: View, index: Any) -> View:

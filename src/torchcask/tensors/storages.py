@@ -1,18 +1,24 @@
 """The bytes to store for tensors that share memory: those that one of them sees, and no others."""
 
+import bisect
 import ctypes
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from torchcask.errors import UnsupportedError
-from torchcask.records.interface import BLOCK
+from torchcask.records.interface import BLOCK, CHUNK
 from torchcask.records.memory import allocate
 from torchcask.schema.manifest import span
 
+# Where `data_ptr()` is an address. On MPS it is a handle, and on `meta` it is nothing.
+_ADDRESSED = ("cpu", "cuda", "xpu")
+# Small enough to stay in the processor's cache while it is copied, hashed and written.
+_SNAPSHOT = 2 * CHUNK
+
 
 class Extent:
-    """The memory that one strided tensor sees. Addresses count from 0 on the device `meta`."""
+    """The memory that one strided tensor sees. Without addresses, each storage counts from 0."""
 
     def __init__(self, tensor: torch.Tensor, name: str) -> None:
         self.name, self.storage, self.device = name, tensor.untyped_storage(), tensor.device
@@ -25,7 +31,7 @@ class Extent:
                 f"its storage was freed or shrunk, to {self.storage.nbytes():,} of the "
                 f"{offset + self.size:,} bytes that it needs. Restore or gather it before saving."
             )
-        self.base = 0 if tensor.is_meta else self.storage.data_ptr()
+        self.base = self.storage.data_ptr() if self.device.type in _ADDRESSED else 0
         self.begin = self.base + offset
 
     def is_gapless(self) -> bool:
@@ -76,7 +82,8 @@ class Region:
 
     def keeps(self, begin: int, size: int) -> bool:
         """Whether all of these bytes are stored as they are."""
-        return not size or any(low <= begin and begin + size <= high for low, high in self._runs)
+        after = bisect.bisect_right(self._runs, begin, key=lambda run: run[0])
+        return not size or (after > 0 and begin + size <= self._runs[after - 1][1])
 
     def blocks(self) -> Iterator[memoryview]:
         if not self.size:
@@ -90,9 +97,15 @@ class Region:
             for extent in self._extents:
                 seen = extent.over(_flat(extent), extent.begin - extent.base)
                 extent.over(data, extent.begin - self.start).copy_(seen)
-        for at in range(0, self.size, BLOCK):
-            block = data[at : at + BLOCK].cpu()
-            yield memoryview((ctypes.c_char * len(block)).from_address(block.data_ptr())).cast("B")
+        # A training thread may be changing the weights. The writer hashes a block and then writes
+        # it, so it gets a copy.
+        snapshot = ctypes.create_string_buffer(min(self.size, _SNAPSHOT))
+        for start in range(0, self.size, BLOCK):
+            block = data[start : start + BLOCK].cpu()
+            for at in range(0, len(block), _SNAPSHOT):
+                count = min(len(block) - at, _SNAPSHOT)
+                ctypes.memmove(snapshot, block.data_ptr() + at, count)
+                yield memoryview(snapshot).cast("B")[:count]
 
 
 def regions(extents: Sequence[Extent]) -> list[Region]:
@@ -101,6 +114,7 @@ def regions(extents: Sequence[Extent]) -> list[Region]:
     for index, extent in enumerate(extents):
         groups.setdefault(extent.storage._cdata, []).append(index)
     merged: list[list[int]] = []
+    apart: list[list[int]] = []
     device, end = None, 0
     for group in sorted(
         groups.values(), key=lambda g: (str(extents[g[0]].device), extents[g[0]].base)
@@ -114,9 +128,9 @@ def regions(extents: Sequence[Extent]) -> list[Region]:
             merged.append(group)
             device, end = first.device, first.base + size
         else:
-            merged.insert(0, group)
+            apart.append(group)
     found: dict[int, Region] = {}
-    for group in merged:
+    for group in (*merged, *apart):
         found |= dict.fromkeys(group, Region([extents[index] for index in sorted(group)]))
     return [found[index] for index in range(len(extents))]
 
