@@ -1,6 +1,6 @@
 """Every error that torchcask raises. Each says what is wrong, where, and the way out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -67,6 +67,16 @@ class InputError(CaskError, ValueError):
 
 class CaskWarning(UserWarning):
     """Something that affects no result was left out, or a request had no effect."""
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    found = list(names)
+    rest = f" and {len(found) - most:,} more" if len(found) > most else ""
+    return ", ".join(map(repr, found[:most])) + rest
+
+
+def no_such_program(name: str, known: Iterable[str]) -> UsageError:
+    return UsageError(f"it has no program {name!r}. Choose one of: {listed(known, 50)}.")
 
 
 def printable(text: str) -> str:

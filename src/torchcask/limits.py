@@ -3,7 +3,12 @@
 For scale: the largest record of SmolLM2-135M, with 30 layers, is 0.23 MB and has 28,000 values.
 """
 
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
 from torchcask.errors import LimitError
+
+T = TypeVar("T")
 
 # Any record that is not a storage, and the index.
 MAX_METADATA_BYTES = 128 << 20
@@ -18,17 +23,23 @@ MAX_PATH_DEPTH = 256
 MAX_SUBCLASS_NESTING = 8
 # Plain tensors in one tensor subclass, at any depth.
 MAX_TENSOR_PARTS = 1024
-# Submodules of a TorchScript module, a shared one counted each time.
-MAX_SUBMODULES = 1_000_000
+# Submodules of a model, a shared one counted each time. Each takes some 2 kB when it is loaded.
+MAX_SUBMODULES = 200_000
+# Statements that `view` draws for one TorchScript method, with its calls written out.
+MAX_DRAWN_NODES = 1_000_000
 # Types in one TorchScript type, written out.
 MAX_TYPE_SIZE = 16_384
-# Characters in the name of a weight, a value, an operator or a record.
+# Characters in the name of a weight, a value, an operator or a file, or in the path to an input.
 MAX_NAME_LENGTH = 4096
+# Characters in the paths to all of a call's inputs or outputs. Each repeats the keys above it.
+MAX_PATHS_LENGTH = 8 << 20
+# Characters in a program's stack traces, listing or drawing, which repeat its names and types.
+MAX_TEXT_LENGTH = 64 << 20
 # Characters in an operator's schema.
 MAX_SCHEMA_LENGTH = 16_384
 # Dimensions of a tensor.
 MAX_RANK = 64
-# Terms in one shape expression or guard, with powers multiplied out.
+# Terms in one shape expression or guard, as it is stored and multiplied out.
 MAX_EXPRESSION_SIZE = 4096
 # Bits in an integer that an expression works out.
 MAX_INTEGER_BITS = 4096
@@ -45,3 +56,12 @@ def check_limit(what: str, found: int, limit: int) -> None:
             f"{what} is {found:,}, past the limit of {limit:,}. No real model comes near it: "
             "distrust the file, or split the program if it is yours."
         )
+
+
+def limited_text(what: str, items: Iterable[T], length: Callable[[Any], int] = len) -> Iterator[T]:
+    """Passes the items on, until their text is past the limit."""
+    total = 0
+    for item in items:
+        total += length(item)
+        check_limit(f"the length of {what}", total, MAX_TEXT_LENGTH)
+        yield item

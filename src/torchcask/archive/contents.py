@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from msgspec import Struct
 
-from torchcask.schema.manifest import Entry, Manifest
+from torchcask.schema.manifest import Entry, Manifest, file_record, storage_record
 from torchcask.schema.program import Program
 from torchcask.schema.verifier import verify_program
 
@@ -20,11 +20,27 @@ Blocks = Callable[[], Iterable[bytes | memoryview]]
 EXTENSIONS = {"json": ".json", "protobuf": ".onnx"}
 
 
+class Payload(Struct, frozen=True):
+    size: int
+    blocks: Blocks
+
+
 class Contents(Struct, frozen=True):
     manifest: Manifest
     programs: Sequence[AnyProgram]  # in the manifest's order
     details: Sequence[AnyDetails]
     storages: Mapping[int, Blocks]  # all but those on `meta`
+    files: Sequence[Blocks] = ()  # in the manifest's order
+
+    def payloads(self) -> dict[str, Payload]:
+        """The records that are stored as they are, by name."""
+        found = {
+            storage_record(index): Payload(self.manifest.storages[index].size, blocks)
+            for index, blocks in self.storages.items()
+        }
+        for index, (file, blocks) in enumerate(zip(self.manifest.files, self.files, strict=True)):
+            found[file_record(index)] = Payload(file.size, blocks)
+        return found
 
 
 def manifest_record(encoding: str) -> str:

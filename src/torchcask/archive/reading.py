@@ -1,7 +1,7 @@
 """An open file: what `torchcask.open` returns, and what the loaders read from."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torchcask.archive.contents import (
@@ -16,10 +16,10 @@ from torchcask.archive.contents import (
     verify_any_program,
 )
 from torchcask.codecs import json
-from torchcask.errors import InvalidError, UsageError, about
+from torchcask.errors import InvalidError, about, no_such_program
 from torchcask.records.bulk import verify_records
 from torchcask.records.interface import Progress, Reader
-from torchcask.schema.manifest import Entry, Manifest, Weight, storage_record
+from torchcask.schema.manifest import Entry, Manifest, Weight, file_record, storage_record
 from torchcask.schema.program import Program
 from torchcask.schema.verifier import verify_manifest
 
@@ -46,12 +46,12 @@ class Archive:
             self.encoding = found[0]
             self.manifest = self._decode(manifest_record(self.encoding), Manifest)
             verify_manifest(self.manifest)
-            self._verify_storages()
+            reader.describe = _RecordNames(self.manifest).describe
+            self._verify_sizes()
         except BaseException:
             reader.close()
             raise
         self._entries = {entry.name: (i, entry) for i, entry in enumerate(self.manifest.programs)}
-        reader.describe = functools.partial(_describe, self.manifest)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -61,17 +61,33 @@ class Archive:
     @property
     def programs(self) -> Mapping[str, AnyProgram]:
         """Each program by name, as plain data. A lone program is named `forward`."""
-        return _Programs(self)
+        return _OnDemand("programs", self._entries, self.program)
 
     @property
-    def tensors(self) -> dict[str, "StoredTensor"]:
+    def tensors(self) -> Mapping[str, "StoredTensor"]:
         """Each weight by name."""
-        return {weight.name: StoredTensor(self, weight) for weight in self.manifest.weights}
+        weights = self._weights
+        return _OnDemand("tensors", weights, lambda name: StoredTensor(self, weights[name]))
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """The bytes of each attached file by name. They are read, and checked, when asked for."""
+        return _OnDemand("files", self._file_records, self._read_file)
+
+    @functools.cached_property
+    def _weights(self) -> dict[str, Weight]:
+        return {weight.name: weight for weight in self.manifest.weights}
+
+    @functools.cached_property
+    def _file_records(self) -> dict[str, str]:
+        return {file.name: file_record(index) for index, file in enumerate(self.manifest.files)}
+
+    def _read_file(self, name: str) -> bytes:
+        return b"".join(map(bytes, self.stream(self._file_records[name])))
 
     def entry(self, name: str) -> Entry:
         if name not in self._entries:
-            listed = ", ".join(map(repr, self._entries))
-            raise UsageError(f"it has no program {name!r}. Choose one of: {listed}.")
+            raise no_such_program(name, self._entries)
         return self._entries[name][1]
 
     def program(self, name: str) -> AnyProgram:
@@ -121,12 +137,13 @@ class Archive:
     def contents(self) -> Contents:
         """Everything, ready to be written again."""
         storages = {
-            index: functools.partial(self._stream, storage_record(index))
+            index: functools.partial(self.stream, storage_record(index))
             for index, storage in enumerate(self.manifest.storages)
             if storage.device != "meta"
         }
         details = [self.details(name) for name in self._entries]
-        return Contents(self.manifest, list(self.programs.values()), details, storages)
+        files = [functools.partial(self.stream, name) for name in self._file_records.values()]
+        return Contents(self.manifest, list(self.programs.values()), details, storages, files)
 
     def close(self) -> None:
         self.reader.close()
@@ -143,7 +160,8 @@ class Archive:
     def __repr__(self) -> str:
         return f"<Archive {self.name!r}: {self.layout}, programs {list(self._entries)}>"
 
-    def _stream(self, record: str) -> Iterator[memoryview]:
+    def stream(self, record: str) -> Iterator[memoryview]:
+        """A record's checked blocks, each valid until the next is asked for."""
         with about(self.name):
             yield from self.reader.stream(record)
 
@@ -158,30 +176,49 @@ class Archive:
             data = with_graph(data, self.reader.read_metadata(GRAPH_RECORD))
         return decode(data, kind, f"record {record!r}")
 
-    def _verify_storages(self) -> None:
-        for index, storage in enumerate(self.manifest.storages):
-            record = self.reader.records.get(storage_record(index))
-            if storage.device != "meta" and (record is None or record.size != storage.size):
-                what = _describe(self.manifest, storage_record(index))
+    def _verify_sizes(self) -> None:
+        sizes = {
+            storage_record(index): storage.size
+            for index, storage in enumerate(self.manifest.storages)
+            if storage.device != "meta"
+        }
+        sizes |= {file_record(index): file.size for index, file in enumerate(self.manifest.files)}
+        for name, size in sizes.items():
+            record = self.reader.records.get(name)
+            if record is None or record.size != size:
+                what = self.reader.describe(name)
                 raise InvalidError(f"{what} has no record of the size that the manifest gives")
 
 
-def _describe(manifest: Manifest, record: str) -> str:
-    for weight in manifest.weights:
-        if any(storage_record(view.storage) == record for view in manifest.views(weight.tensor)):
-            return f"weight {weight.name!r}"
-    return f"record {record!r}"
+class _RecordNames:
+    """What messages call the records: a storage goes by the first weight on it."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+
+    @functools.cached_property
+    def _names(self) -> dict[str, str]:
+        manifest = self._manifest
+        names = {file_record(i): f"the file {file.name!r}" for i, file in enumerate(manifest.files)}
+        for weight in manifest.weights:
+            for view in manifest.views(weight.tensor):
+                names.setdefault(storage_record(view.storage), f"weight {weight.name!r}")
+        return names
+
+    def describe(self, record: str) -> str:
+        return self._names.get(record) or f"record {record!r}"
 
 
-class _Programs(Mapping[str, AnyProgram]):
-    def __init__(self, archive: Archive) -> None:
-        self._archive = archive
-        self._names = dict.fromkeys(entry.name for entry in archive.manifest.programs)
+class _OnDemand(Mapping[str, T]):
+    def __init__(self, what: str, names: Collection[str], get: Callable[[str], T]) -> None:
+        self._what = what
+        self._names = names
+        self._get = get
 
-    def __getitem__(self, name: str) -> AnyProgram:
+    def __getitem__(self, name: str) -> T:
         if name not in self._names:
             raise KeyError(name)
-        return self._archive.program(name)
+        return self._get(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -193,7 +230,7 @@ class _Programs(Mapping[str, AnyProgram]):
         return len(self._names)
 
     def __repr__(self) -> str:
-        return f"<programs {list(self._names)}>"
+        return f"<{self._what} {list(self._names)}>"
 
 
 class StoredTensor:

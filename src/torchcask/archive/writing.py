@@ -5,6 +5,7 @@ import os
 from torchcask.archive.contents import (
     EXTENSIONS,
     Contents,
+    Payload,
     details_record,
     manifest_record,
     program_record,
@@ -16,17 +17,42 @@ from torchcask.errors import UnsupportedError, UsageError
 from torchcask.records.interface import CHUNK, Progress
 from torchcask.records.layouts import LAYOUTS, open_writer
 from torchcask.records.locations import Location, StorageOptions, display_name
-from torchcask.schema.manifest import storage_record
 from torchcask.schema.verifier import verify_manifest
 
 # Protobuf counts a message's bytes in a signed 32-bit integer.
 _LARGEST_MESSAGE = 2**31 - 1
 
 
+# Suffixes that promise a reader another format: the one layout that keeps the promise, and advice.
+_FOREIGN_SUFFIXES = {
+    ".pt2": ("pt2", "For a real one, run `torchcask convert` on the saved file."),
+    ".safetensors": ("safetensors", "For a real one, run `torchcask convert` on the saved file."),
+    ".onnx": (
+        "protobuf",
+        "For ONNX runtimes, use torch.onnx.export; for viewers, give the layout 'protobuf'.",
+    ),
+    **dict.fromkeys((".gguf", ".h5", ".keras", ".npy", ".npz", ".pte", ".tflite"), (None, "")),
+}
+
+
+def suffix_of(dest: Location) -> str:
+    return os.path.splitext(display_name(dest).rstrip("/"))[1].lower()
+
+
+def check_suffix(dest: Location, layout: str) -> None:
+    suffix = suffix_of(dest)
+    fitting, advice = _FOREIGN_SUFFIXES.get(suffix, (layout, ""))
+    if layout != fitting:
+        raise UsageError(
+            f"what reads {suffix} files cannot read the layout {layout!r}. Use another suffix, "
+            f"such as .cask. {advice}".rstrip()
+        )
+
+
 def choose_format(dest: Location, layout: str | None, encoding: str | None) -> tuple[str, str]:
     if layout is None:
-        suffix = os.path.splitext(display_name(dest))[1].lower()
-        layout = {".zip": "zip", ".pb": "protobuf"}.get(suffix, "cask")
+        layout = {".zip": "zip", ".pb": "protobuf"}.get(suffix_of(dest), "cask")
+    check_suffix(dest, layout)
     if encoding is None:
         encoding = "protobuf" if layout == "protobuf" else "json"
     for what, value, known in (("layout", layout, LAYOUTS), ("encoding", encoding, (*EXTENSIONS,))):
@@ -56,23 +82,22 @@ def write_contents(
     progress: Progress | None = None,
 ) -> None:
     verify_contents(contents)
-    manifest, metadata = contents.manifest, _encode(contents, encoding)
+    payloads = contents.payloads()
+    metadata = _encode(contents, encoding)
     # The metadata goes last, beside the index: a remote reader gets all of it in one request.
-    records: dict[str, bytes | int] = {storage_record(i): i for i in contents.storages}
-    records |= metadata
+    records: dict[str, bytes | Payload] = {**payloads, **metadata}
     if layout == "protobuf":
         from torchcask.codecs.protobuf.message import arrange
 
-        records = arrange(manifest, contents.programs[0], metadata)
-    sizes = [manifest.storages[v].size if isinstance(v, int) else len(v) for v in records.values()]
-    if layout == "protobuf":
-        _check_message_size(sizes)
+        arranged = arrange(contents.manifest, contents.programs[0], metadata)
+        records = {k: v if isinstance(v, bytes) else payloads[k] for k, v in arranged.items()}
+        _check_message_size([len(v) if isinstance(v, bytes) else v for v in arranged.values()])
     with open_writer(dest, layout, options) as writer:
-        for (name, value), size in zip(records.items(), sizes, strict=True):
-            if isinstance(value, int):
-                writer.write(name, size, contents.storages[value](), progress)
+        for name, record in records.items():
+            if isinstance(record, Payload):
+                writer.write(name, record.size, record.blocks(), progress)
             else:
-                writer.write(name, size, [value])
+                writer.write(name, len(record), [record])
 
 
 def _check_message_size(records: list[int]) -> None:

@@ -1,22 +1,21 @@
 """What differs between two files. Layouts, versions and source places do not count."""
 
-import difflib
+import hashlib
 import itertools
 import json
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
 from torchcask.archive.contents import AnyProgram
 from torchcask.archive.reading import Archive
-from torchcask.cli.elements import blocks, numbers, raw_elements
+from torchcask.cli.line_diff import changed_lines
 from torchcask.cli.listing import listing
 from torchcask.cli.summary import describe_program, describe_weights, program_lines
+from torchcask.cli.tensor_diff import Pair, compare_views
 from torchcask.records.interface import Progress
-from torchcask.schema.manifest import Manifest, View, Weight
+from torchcask.schema.manifest import Manifest, View, file_record
 
 _MOST_LINES = 200
 
@@ -28,6 +27,7 @@ def differences(old: Archive, new: Archive, progress: Progress) -> Iterator[str]
             yield from _program_differences(name, old.programs[name], new.programs[name])
         else:
             yield f"program {name}: {'removed' if name in old.programs else 'added'}"
+    yield from _titled("files", _file_differences(old, new))
     yield from _titled("weights", _weight_differences(old, new, progress))
 
 
@@ -47,8 +47,7 @@ def _metadata_lines(archive: Archive) -> list[str]:
 
 def _changed_lines(old: list[str], new: list[str], context: int = 0) -> Iterator[str]:
     if old != new:
-        lines = itertools.islice(difflib.unified_diff(old, new, n=context, lineterm=""), 2, None)
-        shown = (line for line in lines if context or not line.startswith("@@"))
+        shown = changed_lines(old, new, context)
         yield from itertools.islice(shown, _MOST_LINES)
         if rest := sum(1 for _ in shown):
             yield f"... and {rest:,} more lines"
@@ -64,12 +63,36 @@ def _program_differences(name: str, old: AnyProgram, new: AnyProgram) -> Iterato
     )
 
 
+def _file_differences(old: Archive, new: Archive) -> Iterator[str]:
+    def digests(archive: Archive) -> dict[str, bytes]:
+        found = {}
+        for index, file in enumerate(archive.manifest.files):
+            digest = hashlib.sha256()
+            for block in archive.stream(file_record(index)):
+                digest.update(block)
+            found[file.name] = digest.digest()
+        return found
+
+    before = digests(old)
+    after = digests(new)
+    for name in before | after:
+        if name not in before or name not in after:
+            yield f"{name}: {'removed' if name in before else 'added'}"
+        elif before[name] != after[name]:
+            yield f"{name}: changed"
+
+
 def _weight_differences(old: Archive, new: Archive, progress: Progress) -> Iterator[str]:
     before, after = (
         {w.name: (w, facts) for w, facts in zip(m.weights, describe_weights(m), strict=True)}
         for m in (old.manifest, new.manifest)
     )
-    compared: dict[tuple[int, int], list[str]] = {}
+    pairs = {
+        name: _pairs(old.manifest, before[name][0].tensor, new.manifest, after[name][0].tensor)
+        for name in before.keys() & after.keys()
+    }
+    every = [pair for found in pairs.values() for pair in found or () if pair]
+    changes = dict(compare_views(old, new, every, progress))
     for name in before | after:
         if name not in before or name not in after:
             facts = (before.get(name) or after[name])[1]
@@ -85,10 +108,13 @@ def _weight_differences(old: Archive, new: Archive, progress: Progress) -> Itera
         ]
         if _settings(old.manifest, one.tensor) != _settings(new.manifest, other.tensor):
             found.append("its kind, settings or requires_grad changed")
-        if (one.tensor, other.tensor) not in compared:
-            compared[one.tensor, other.tensor] = _compare_tensors(old, one, new, other)
-        progress(was["bytes"])
-        if found := found + compared[one.tensor, other.tensor]:
+        parts = pairs[name]
+        if parts is None:
+            found.append("its parts have other shapes")
+        for at, pair in enumerate(parts or ()):
+            if pair and pair in changes:
+                found.append(f"part {at}: " * (len(parts or ()) > 1) + changes[pair])
+        if found:
             yield f"{name}: {'; '.join(found)}"
 
 
@@ -101,50 +127,15 @@ def _settings(manifest: Manifest, row: int) -> Any:
     return tensor.requires_grad, parts, repr(replace(tensor.form, dtype="", shape=(), parts=()))
 
 
-def _compare_tensors(old: Archive, one: Weight, new: Archive, other: Weight) -> list[str]:
-    firsts, seconds = old.manifest.views(one.tensor), new.manifest.views(other.tensor)
+def _pairs(old: Manifest, one: int, new: Manifest, other: int) -> list[Pair | None] | None:
+    """Each part of two tensors, where both have data. None if the parts do not correspond."""
+    firsts = old.views(one)
+    seconds = new.views(other)
     if [view.shape for view in firsts] != [view.shape for view in seconds]:
-        return [] if len(firsts) == len(seconds) == 1 else ["its parts have other shapes"]
-    found = []
-    for at, (first, second) in enumerate(zip(firsts, seconds, strict=True)):
-        devices = (
-            old.manifest.storages[first.storage].device,
-            new.manifest.storages[second.storage].device,
-        )
-        if "meta" not in devices and (line := _compare_views(old, first, new, second)):
-            found.append(f"part {at}: {line}" if len(firsts) > 1 else line)
-    return found
-
-
-def _compare_views(old: Archive, first: View, new: Archive, second: View) -> str | None:
-    alike = len({(view.dtype, view.conjugate, view.negative) for view in (first, second)}) == 1
-    count, largest, moved, size = 0, 0.0, 0.0, 0.0
-    for one, other in zip(
-        blocks(raw_elements(old, first)), blocks(raw_elements(new, second)), strict=True
-    ):
-        same_bits = alike and one.tobytes() == other.tobytes()
-        with np.errstate(all="ignore"):
-            before = numbers(one, first)
-            after = before if same_bits else numbers(other, second)
-            size += 0.0 if before is None else float(np.vdot(before, before).real)
-            if same_bits:
-                continue
-            if before is None or after is None:
-                count += int((one != other).sum()) if alike else len(one)
-                largest = math.nan
-                continue
-            differs = (
-                one != other if alike else (before != after) & ~(np.isnan(before) & np.isnan(after))
-            )
-            change = np.abs(after[differs] - before[differs])
-            count, moved = count + len(change), moved + float(change @ change)
-            largest = float(np.maximum(largest, change.max(initial=0.0)))
-    if not count:
-        return None
-    relative = (
-        f", {math.sqrt(moved / size):.3g} of its norm in all"
-        if size > 0 and math.isfinite(moved + size)
-        else ""
-    )
-    by = "" if math.isnan(largest) else f", by at most {largest:.3g}{relative}"
-    return f"{count:,} of {math.prod(first.shape):,} elements differ{by}"
+        return [] if len(firsts) == len(seconds) == 1 else None
+    return [
+        None
+        if "meta" in (old.storages[first.storage].device, new.storages[second.storage].device)
+        else Pair(first, second)
+        for first, second in zip(firsts, seconds, strict=True)
+    ]

@@ -1,19 +1,12 @@
-"""A stored tensor's elements as NumPy sees them, without torch and a block at a time."""
+"""A stored tensor's elements as NumPy's numbers, without torch."""
 
 import functools
-import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from torchcask.archive.reading import Archive
-from torchcask.errors import about
-from torchcask.records.bulk import BulkRead
-from torchcask.schema.arguments import ITEM_SIZES
-from torchcask.schema.manifest import View, storage_record
+from torchcask.schema.manifest import View
 
-_BLOCK = 1 << 20
 _NATIVE = ("bool", "float16", "float32", "float64", "complex64", "complex128")
 # Exponent bits and bias.
 _EIGHT_BIT = {
@@ -22,31 +15,6 @@ _EIGHT_BIT = {
     "float8_e5m2": (5, 15),
     "float8_e5m2fnuz": (5, 16),
 }
-
-
-def raw_elements(archive: Archive, view: View) -> Any:
-    """The view over its checked storage, each element as opaque bytes."""
-    item = ITEM_SIZES[view.dtype]
-    if not math.prod(view.shape):
-        return np.empty(0, f"V{item}")
-    with about(archive.name):
-        bulk = BulkRead(archive.reader, [storage_record(view.storage)])
-        with bulk.crew:
-            (buffer,) = bulk.buffers.values()
-    strides = [step * item for step in view.stride]
-    return np.ndarray(view.shape, f"V{item}", buffer, view.offset * item, strides)
-
-
-def blocks(elements: Any) -> Iterator[Any]:
-    """The elements in order, whatever their strides."""
-    if elements.size <= _BLOCK:
-        yield np.ascontiguousarray(elements).reshape(-1)
-    elif (step := _BLOCK * len(elements) // elements.size) > 1:
-        for at in range(0, len(elements), step):
-            yield from blocks(elements[at : at + step])
-    else:
-        for row in elements:
-            yield from blocks(row)
 
 
 def numbers(block: Any, view: View) -> Any:

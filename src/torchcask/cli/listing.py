@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from torchcask.archive.contents import AnyDetails, AnyProgram
+from torchcask.limits import limited_text
 from torchcask.schema import program as p
 from torchcask.schema.arguments import Argument, OperatorRef, Text, map_leaves, spell_argument
 from torchcask.schema.details import Details
@@ -50,8 +51,10 @@ def spell_call(node: p.Node, program: p.Program) -> str:
 def listing(name: str, program: AnyProgram, details: "AnyDetails | None" = None) -> Iterator[str]:
     """With `details`, each line of an exported program ends in its result's type."""
     if isinstance(program, p.Program):
-        return _exported(name, program, details if isinstance(details, Details) else None)
-    return _scripted(program)
+        lines = _exported(name, program, details if isinstance(details, Details) else None)
+    else:
+        lines = _scripted(program)
+    return limited_text("the listing", lines)
 
 
 def _exported(name: str, program: p.Program, details: Details | None) -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from torchcask import api
+from torchcask.cli.streams import OutputError, guard_streams
 from torchcask.cli.terminal import complain, progress_bar, say
 from torchcask.errors import AccessError, CaskError, CaskWarning, UsageError, about
 from torchcask.version import __version__
@@ -62,6 +63,11 @@ def _import(modules: list[str] | None) -> None:
             importlib.import_module(module)
         except ImportError as error:
             raise UsageError(f"{module!r} cannot be imported ({error}). Install it.") from None
+
+
+def _exit_status(error: CaskError) -> int:
+    """1 says that a file's contents are at fault."""
+    return 2 if isinstance(error, AccessError | UsageError) else 1
 
 
 def _version(wanted: bool) -> None:
@@ -122,7 +128,7 @@ def verify(
             say([f"{archive.name}: ok"])
         except CaskError as error:
             complain("error", error)
-            status = max(status, 2 if isinstance(error, AccessError | UsageError) else 1)
+            status = max(status, _exit_status(error))
     raise typer.Exit(status)
 
 
@@ -165,7 +171,7 @@ def convert(
     ] = None,
     encoding: Annotated[str | None, typer.Option(help="json or protobuf.")] = None,
     program: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Which one goes in a .pt2.")
+        str | None, typer.Option(metavar="NAME", help="Keep only this program, and its weights.")
     ] = None,
     trust: Annotated[bool, typer.Option("--trust", help="Let SRC's pickles and code run.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace DEST.")] = False,
@@ -248,12 +254,18 @@ def view(
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    guard_streams()
     warnings.simplefilter("always", CaskWarning)
     warnings.showwarning = lambda message, *_, **__: complain("warning", message)
     try:
-        app(prog_name="torchcask")
+        try:
+            app(prog_name="torchcask")
+        finally:
+            sys.stdout.flush()
+    except OutputError as error:
+        if not error.reader_left:  # as `head` does when it has enough
+            complain("error", f"the output cannot be written: {error}.")
+        sys.exit(2)
     except CaskError as error:
         complain("error", error)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        sys.exit(_exit_status(error))

@@ -9,8 +9,8 @@ from torchcask.archive.contents import AnyProgram
 from torchcask.archive.reading import Archive
 from torchcask.cli.listing import spell_method, spell_type
 from torchcask.cli.terminal import byte_size, table
-from torchcask.errors import ForbiddenError
-from torchcask.operators.policy import TORCH_NAMESPACES, Policy
+from torchcask.limits import limited_text
+from torchcask.operators.policy import TORCH_NAMESPACES, is_listed
 from torchcask.schema import program as p
 from torchcask.schema.arguments import Global, Member, Settings, spell_argument
 from torchcask.schema.expressions import spell, terms
@@ -32,6 +32,7 @@ def summarize(archive: Archive) -> dict[str, Any]:
         "programs": {name: describe_program(each) for name, each in archive.programs.items()},
         "weight_bytes": sum(storage.size for storage in manifest.storages),
         "weights": describe_weights(manifest),
+        "files": {file.name: file.size for file in manifest.files},
         "needs": _needs(archive),
     }
 
@@ -86,7 +87,9 @@ def _signature(program: p.Program) -> dict[str, Any]:
         if convention.outputs.cls
         else convention.outputs.kind,
         "ranges": ranges,
-        "guards": [spell(guard, paths) for guard in program.guards],
+        "guards": list(
+            limited_text("the guards", (spell(guard, paths) for guard in program.guards))
+        ),
         "writes": [each.target for each in program.outputs if each.role in p.MUTATIONS],
     }
 
@@ -146,20 +149,13 @@ def _needs(archive: Archive) -> dict[str, list[str]]:
     operators = [operator for program in programs for operator in program.operators]
     conventions = [program.convention for program in programs if isinstance(program, p.Program)]
     needed = packages([tensor.form for tensor in archive.manifest.tensors])
-    forbidden = []
-    for operator in operators:
-        try:
-            Policy().check_name(operator)
-            Policy().check_schema(operator)
-        except ForbiddenError:
-            forbidden.append(operator.name)
     return {
         "packages": ["torch", *["onnx"] * (archive.encoding == "protobuf"), *sorted(needed)],
         "operator_namespaces": sorted({each.namespace for each in operators} - TORCH_NAMESPACES),
         "optional_packages": sorted(
             packages([t for c in conventions for t in (c.inputs, c.outputs)]) - needed
         ),
-        "allow": sorted(set(forbidden)),
+        "allow": sorted({each.name for each in operators if not is_listed(each.name)}),
     }
 
 
@@ -176,6 +172,9 @@ def summary_lines(summary: dict[str, Any], all_weights: bool) -> Iterator[str]:
         )
     yield ""
     yield from _weight_lines(summary["weights"], summary["weight_bytes"], all_weights)
+    if summary["files"]:
+        yield from ("", "files")
+        yield from table([(k, byte_size(size)) for k, size in summary["files"].items()], right=[1])
     needs = summary["needs"]
     rows = [
         ("packages", needs["packages"], ""),

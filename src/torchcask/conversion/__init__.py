@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from torchcask import api
 from torchcask.archive.contents import Contents
 from torchcask.archive.reading import Archive
-from torchcask.archive.writing import choose_format, write_contents
+from torchcask.archive.selecting import select_program
+from torchcask.archive.writing import check_suffix, choose_format, suffix_of, write_contents
 from torchcask.errors import UsageError, about
 from torchcask.records.foreign import torch_zip_kind
 from torchcask.records.interface import Progress
@@ -34,19 +35,24 @@ def convert(
 
     `src` is one of our files, a `.pt2` or a TorchScript file; `trust` lets their pickles and their
     `__setstate__` run. `layout` is one of `save`'s, "pt2" or "safetensors"; left out, it follows
-    the suffix. A `.pt2` holds one `program`, and making it loads that, with `allow`. `dest` is
-    replaced only with `force`. `progress` is told the bytes to write, and returns a function that
-    is told each further number of them.
+    the suffix. `program` keeps only that one, and its weights. A `.pt2` holds no more than one, and
+    making it loads that, with `allow`. `dest` is replaced only with `force`. `progress` is told the
+    bytes to write, and returns a function that is told each further number of them.
     """
     with about(name := display_name(dest)):
-        layout = layout or _FOREIGN.get(os.path.splitext(name)[1].lower())
-        if layout not in _FOREIGN.values():
+        layout = layout or _FOREIGN.get(suffix_of(dest))
+        if layout in _FOREIGN.values():
+            check_suffix(dest, str(layout))
+        else:
             layout, encoding = choose_format(dest, layout, encoding)
         if not force and _exists(dest, storage_options):
             raise UsageError("it exists. To replace it, pass --force (in Python, force=True).")
     with contextlib.ExitStack() as stack:
         with about(display_name(src)):
-            found = _read(src, trust, storage_options, stack)
+            found = _read(src, trust, layout == "pt2", storage_options, stack)
+            if program is not None and layout != "pt2":
+                contents = found.contents() if isinstance(found, Archive) else found
+                found = select_program(contents, program)
         with about(name):
             if layout in _FOREIGN.values():
                 from torchcask.conversion.outgoing import write_foreign
@@ -56,7 +62,7 @@ def convert(
                     archive, dest, str(layout), program, allow, storage_options, progress
                 )
             contents = found.contents() if isinstance(found, Archive) else found
-            total = sum(contents.manifest.storages[index].size for index in contents.storages)
+            total = sum(payload.size for payload in contents.payloads().values())
             advance = progress and progress(total)
             write_contents(contents, dest, str(layout), str(encoding), storage_options, advance)
 
@@ -73,7 +79,11 @@ def _exists(dest: Location, options: StorageOptions) -> bool:
 
 
 def _read(
-    src: Location, trust: bool, options: StorageOptions, stack: contextlib.ExitStack
+    src: Location,
+    trust: bool,
+    must_be_exported: bool,
+    options: StorageOptions,
+    stack: contextlib.ExitStack,
 ) -> Archive | Contents:
     target = resolve(src, "read")
     if isinstance(target, str) and os.path.isdir(target):
@@ -89,9 +99,14 @@ def _read(
 
             if kind == "pt2":
                 from torchcask.importers.pt2.programs import import_pt2 as importer
+            elif must_be_exported:
+                raise UsageError("a .pt2 cannot hold TorchScript. Convert it to a .cask.")
             else:
                 from torchcask.importers.torchscript import import_torchscript as importer
-            verify_contents(contents := importer(TorchZip(members), trust))
+            archive = TorchZip(members)
+            contents = archive.with_extra_files(importer(archive, trust))
+            verify_contents(contents)
+            archive.warn_of_unread()
             return contents
     return Archive(display_name(src), read_source(source), api.read_tensor)
 

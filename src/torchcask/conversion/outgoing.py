@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -12,13 +13,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torchcask.archive.reading import Archive
-from torchcask.errors import CaskError, CaskWarning, UnsupportedError, about
+from torchcask.errors import CaskError, CaskWarning, UnsupportedError, about, listed
 from torchcask.records.destinations import open_sink
 from torchcask.records.interface import BLOCK, Progress
 from torchcask.records.locations import Location, StorageOptions
 from torchcask.schema import program as p
 from torchcask.schema.arguments import Text, Tuple
 from torchcask.schema.manifest import Manifest, View, Weight
+from torchcask.tensors.slices import Selection, read_tensors
 from torchcask.values.arguments import decode_context
 from torchcask.values.trees import node_type
 
@@ -57,13 +59,6 @@ def write_foreign(
         warnings.warn(f"{layout} does not keep {loss}.", CaskWarning, stacklevel=3)
 
 
-def _listed(names: Iterable[str]) -> str:
-    found = list(names)
-    return ", ".join(map(repr, found[:8])) + (
-        f" and {len(found) - 8} more" if len(found) > 8 else ""
-    )
-
-
 def _sharing(manifest: Manifest, weights: Iterable[Weight]) -> list[list[Weight]]:
     groups: dict[int, list[Weight]] = {}
     for weight in weights:
@@ -87,20 +82,36 @@ def _safetensors(archive: Archive, path: str) -> list[str]:
             return False
 
     state = [weight for weight in manifest.weights if weight.role in ("parameter", "buffer")]
-    kept, stored = list(filter(fits, state)), archive.tensors
-    tensors = {
-        w.name: stored[w.name].read().resolve_conj().resolve_neg().contiguous() for w in kept
-    }
+    kept = list(filter(fits, state))
+    with about(archive.name):
+        read = read_tensors(archive, [Selection(weight.tensor) for weight in kept])
+        tensors = {
+            weight.name: tensor.resolve_conj().resolve_neg().contiguous()
+            for weight, tensor in zip(kept, read, strict=True)
+        }
     metadata = {k: v if isinstance(v, str) else json.dumps(v) for k, v in manifest.metadata.items()}
     save_file(tensors, path, {"format": "pt", **metadata})
     losses = ["the program: it holds weights only"]
     for group in _sharing(manifest, kept):
-        losses.append(f"the tie between {_listed(w.name for w in group)}: each is a copy now")
+        losses.append(f"the tie between {listed(w.name for w in group)}: each is a copy now")
     if others := [w.name for w in manifest.weights if w.role not in ("parameter", "buffer")]:
-        losses.append(f"what is not in the state dict: {_listed(others)}")
+        losses.append(f"what is not in the state dict: {listed(others)}")
     if unfit := [weight.name for weight in state if weight.name not in tensors]:
-        losses.append(f"tensors of a kind that it lacks: {_listed(unfit)}")
+        losses.append(f"tensors of a kind that it lacks: {listed(unfit)}")
+    if archive.files:
+        losses.append(f"the attached files: {listed(archive.files)}")
     return losses
+
+
+def _extra_files(archive: Archive) -> dict[str, str]:
+    """Those that a .pt2 can hold. torch reads each back as text, and its name becomes a path."""
+    found = {}
+    for name, data in archive.files.items():
+        is_safe = name.isprintable() and not {"", ".", ".."} & set(re.split(r"[/\\]", name))
+        with contextlib.suppress(UnicodeDecodeError):
+            if is_safe:
+                found[name] = data.decode()
+    return found
 
 
 def _pt2(archive: Archive, path: str, name: str | None, allow: Iterable[str]) -> list[str]:
@@ -128,20 +139,23 @@ def _pt2(archive: Archive, path: str, name: str | None, allow: Iterable[str]) ->
                 )
     ep._example_inputs = _zero_inputs(ep, program)
     trees = [*_subtrees(program.convention.inputs), *_subtrees(program.convention.outputs)]
+    extra_files = _extra_files(archive)
     with _under_stored_names(trees):
-        torch.export.save(ep, path)
+        torch.export.save(ep, path, extra_files=extra_files)
     losses = []
+    if unfit := [name for name in archive.files if name not in extra_files]:
+        losses.append(f"attached files that are not text, or not plainly named: {listed(unfit)}")
     if others := [each for each in archive.programs if each != name]:
-        losses.append(f"the other programs: {_listed(others)}")
+        losses.append(f"the other programs: {listed(others)}")
     if manifest.metadata:
-        losses.append(f"the metadata: {_listed(manifest.metadata)}")
+        losses.append(f"the metadata: {listed(manifest.metadata)}")
     if program.guards and ep._example_inputs is None:
         losses.append("the guards: torch will not check them")
     if any(isinstance(key, Tuple) for tree in trees for key in tree.keys):
         losses.append("dict keys that are tuples")
     weights = [manifest.weights[index] for index in archive.entry(name).weights.values()]
     for group in _sharing(manifest, weights):
-        losses.append(f"the tie between {_listed(w.name for w in group)}: torch loads them apart")
+        losses.append(f"the tie between {listed(w.name for w in group)}: torch loads them apart")
     return losses
 
 

@@ -13,7 +13,7 @@ from torchcask.archive.reading import Archive
 from torchcask.errors import CaskError, InvalidError, UsageError
 from torchcask.export.graphs import GraphDecoder
 from torchcask.export.guards import decode_guards
-from torchcask.export.loaded import LoadedProgram, verifier_for
+from torchcask.export.loaded import LoadedProgram, name_sources, verifier_for
 from torchcask.export.names import check_path, check_quotable
 from torchcask.export.notes import NoteDecoder
 from torchcask.export.signature import decode_convention, decode_input, decode_output
@@ -58,7 +58,9 @@ def decode_program(
     """`archive` has the weights, which `entry` names."""
     manifest, device = archive.manifest, chosen_device(device)
     check_opsets(program.opset_version, program.operators, opsets)
-    program, ops = link_program(program, Policy(allow))
+    policy = Policy(allow)
+    policy.expect(program.operators)
+    program, ops = link_program(program, policy)
     _check_names(entry, details)
     _check_weights(manifest, entry, program, details)
     if devices := device_changes(manifest, [program], device):
@@ -145,4 +147,5 @@ def _assemble(
     ep.graph_module.meta.update(meta, inline_constraints=inline)
     ep._guards_code = decode_guards(program.guards, program.convention)
     ep.opset_version = program.opset_version
+    name_sources(ep)
     return ep

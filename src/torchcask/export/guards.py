@@ -9,7 +9,7 @@ import torch
 
 from torchcask import compat
 from torchcask.errors import UnsupportedError
-from torchcask.limits import MAX_NESTING, check_limit
+from torchcask.limits import MAX_NESTING, check_limit, limited_text
 from torchcask.runtime.structure import keys_of
 from torchcask.schema.arguments import encode_float
 from torchcask.schema.expressions import MATH_FUNCTIONS, Call, Expression, Probe, spell
@@ -92,7 +92,7 @@ def decode_guards(guards: Sequence[Expression], convention: Convention) -> list[
         paths += tree.leaf_paths(f"L[{name!r}]")
     # A key with no literal, such as an enum's member, leaves only the input's number.
     paths = [path if _is_path(path) else f"L['flat_args'][{at}]" for at, path in enumerate(paths)]
-    return [spell(guard, paths, _SPELLINGS) for guard in guards]
+    return list(limited_text("the guards", (spell(guard, paths, _SPELLINGS) for guard in guards)))
 
 
 def _is_path(text: str) -> bool:

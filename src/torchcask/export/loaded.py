@@ -43,7 +43,6 @@ class LoadedProgram(ExportedProgram):
     def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
         plain: Any = copy.copy(self)
         plain.__class__ = ExportedProgram
-        _name_sources(plain)
         return self._adopt(plain.run_decompositions(*args, **kwargs))
 
     def _update(self, *args: Any, **kwargs: Any) -> ExportedProgram:
@@ -55,7 +54,7 @@ class LoadedProgram(ExportedProgram):
         return derived  # type: ignore[no-any-return]
 
 
-def _name_sources(ep: ExportedProgram) -> None:
+def name_sources(ep: ExportedProgram) -> None:
     """Tells the ShapeEnv where its symbols come from, or it drops the guards that lowering adds."""
     from torch._dynamo import source
 
@@ -69,7 +68,8 @@ def _name_sources(ep: ExportedProgram) -> None:
             ]
         for size, where in found:
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
-                size.node.shape_env.var_to_sources.setdefault(size.node.expr, [where])
+                sources = size.node.shape_env.var_to_sources
+                sources[size.node.expr] = sources.get(size.node.expr) or [where]
 
 
 class _Guards(torch.nn.Module):

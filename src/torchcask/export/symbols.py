@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 import sympy
 import torch
+from torch._guards import SLoc
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, ValueRangesSLoc
 from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -143,7 +144,9 @@ class SymbolDecoder:
         self.shape_env = env = ShapeEnv(assume_static_by_default=True)
         self.symbols: dict[str, Any] = {}
         self._hints: dict[str, int | float] = {}
+        # torch looks these up for each symbol whose range a later trace narrows.
         stack = CapturedTraceback.extract(skip=1)
+        origin = SLoc("a stored program", None)
         for name, stored in symbols.items():
             signs = {} if stored.sign == "any" else {stored.sign: True}
             kind = {"integer": True} if stored.kind == "int" else {"real": True}
@@ -152,12 +155,14 @@ class SymbolDecoder:
                 stored.lower, stored.upper, stored.kind == "float"
             )
             env.var_to_stack[symbol] = stack
+            env.var_to_range_sloc[symbol] = ValueRangesSLoc(origin, origin)
             if stored.is_size:
                 compat.size_like(env).add(symbol)
             if stored.hint is not None:
                 hint = decode_float(stored.hint) if isinstance(stored.hint, Float) else stored.hint
                 self._hints[name] = hint
                 compat.symbol_hints(env)[symbol] = sympy.sympify(hint)
+                env.var_to_sources[symbol] = []
         for prefix, counter in (
             ("u", "unbacked_symint_counter"),
             ("zuf", "unbacked_symfloat_counter"),

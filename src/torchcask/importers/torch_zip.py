@@ -1,12 +1,27 @@
 """The zip that `.pt2` and TorchScript files both are."""
 
+import functools
+import re
+import warnings
 import zlib
+from collections.abc import Iterator
 
-from torchcask.errors import DamagedError, ForbiddenError, UnsupportedError
+from msgspec.structs import replace
+
+from torchcask.archive.contents import Contents
+from torchcask.errors import CaskWarning, DamagedError, ForbiddenError, UnsupportedError, listed
 from torchcask.limits import MAX_METADATA_BYTES, check_limit
 from torchcask.records.interface import ALIGNMENT, FETCH_AGAIN
 from torchcask.records.memory import allocate
 from torchcask.records.zips import Members
+from torchcask.schema.manifest import Attachment
+
+_EXTRA = "extra/"
+# What says only how the zip was written; and example inputs and source text, which we never keep.
+_NOT_WORTH_A_WARNING = re.compile(
+    r"archive_format|archive_version|byteorder|version|\.data/(version|serialization_id)"
+    r"|data/sample_inputs/.*|code/.*\.debug_pkl"
+)
 
 
 class TorchZip:
@@ -14,17 +29,19 @@ class TorchZip:
 
     def __init__(self, members: Members) -> None:
         self._members = members
-        marks = [
-            path for path in members.infos if path.endswith(("/archive_format", "/constants.pkl"))
-        ]
-        if not marks:
+        marks = ("/archive_format", "/constants.pkl")
+        self._root = min((p for p in members.infos if p.endswith(marks)), key=len, default="")
+        if not self._root:
             raise UnsupportedError(
-                "it is from a torch before 2.9. Load and save it with a newer one."
+                "its members are not in one top folder, as torch needs. Zip the folder itself."
             )
-        self._root = min(marks, key=len).rpartition("/")[0] + "/"
+        self._root = self._root.rpartition("/")[0] + "/"
+        members.count_in(self._root + _EXTRA)
+        members.count_in(self._root + ".data/")
         self.paths = [
             path.removeprefix(self._root) for path in members.infos if path.startswith(self._root)
         ]
+        self._unread = dict.fromkeys(members.infos)
         if "byteorder" in self.paths and self.read_metadata("byteorder") != b"little":
             raise UnsupportedError("it is big-endian. Load and save it with torch on this machine.")
 
@@ -32,7 +49,10 @@ class TorchZip:
         members, full = self._members, self._root + path
         if full not in members.infos:
             raise DamagedError(f"{path!r} is missing from the zip. {FETCH_AGAIN}")
-        info, start = members.infos[full], members.start(full)
+        self._unread.pop(full, None)
+        info = members.infos[full]
+        members.read_ahead(full)
+        start = members.start(full)
         mapping = None if info.compress_type or start % ALIGNMENT else members.source.mapping()
         if mapping is None:
             members.read_into(full, 0, data := allocate(info.file_size), repr(path))
@@ -47,6 +67,26 @@ class TorchZip:
         if info := self._members.infos.get(self._root + path):
             check_limit(f"the size of {path!r}", info.file_size, MAX_METADATA_BYTES)
         return bytes(self.read(path))
+
+    def with_extra_files(self, contents: Contents) -> Contents:
+        """Attaches what torch's `extra_files` put in the zip."""
+        extra = {path: self.read(path) for path in sorted(self.paths) if path.startswith(_EXTRA)}
+        files = [Attachment(path.removeprefix(_EXTRA), len(data)) for path, data in extra.items()]
+        return replace(
+            contents,
+            manifest=replace(contents.manifest, files=tuple(files)),
+            files=[functools.partial(_one_block, data) for data in extra.values()],
+        )
+
+    def warn_of_unread(self) -> None:
+        paths = (path.removeprefix(self._root) for path in self._unread)
+        if dropped := [path for path in paths if not _NOT_WORTH_A_WARNING.fullmatch(path)]:
+            message = f"no part of the program, and left out: {listed(dropped, 50)}."
+            warnings.warn(message, CaskWarning, stacklevel=4)
+
+
+def _one_block(data: memoryview) -> Iterator[memoryview]:
+    yield data
 
 
 def needs_trust(what: str) -> ForbiddenError:

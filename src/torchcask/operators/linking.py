@@ -38,15 +38,17 @@ class Linker:
 
     def link(self, stored: Operator, given: Callable[[Signature], set[str]]) -> Link:
         """`given` says which parameters the program sets to anything but their default."""
-        self._policy.check_name(stored)
+        if stored.namespace in TORCH_NAMESPACES:  # looking for one can import more of torch
+            self._policy.check(stored)
         op, schema = decode_operator(stored.name) or (None, None)
-        self._policy.check_schema(Operator(stored.name, schema))
         has_changed = op is None or schema != stored.schema
-        if upgrader := find_upgrader(stored, self._opsets.get(stored.namespace), has_changed):
-            self._policy.check_schema(stored)
-            return Link(as_operator(stored, upgrader))
-        if op is None:
+        upgrader = find_upgrader(stored, self._opsets.get(stored.namespace), has_changed)
+        if op is None and upgrader is None:
             raise self._missing(stored)
+        if stored.namespace not in TORCH_NAMESPACES and stored.namespace not in HANDLERS:
+            self._policy.check(stored)
+        if upgrader:
+            return Link(as_operator(stored, upgrader))
         if twin := checked_twin(stored.name, op):
             op = as_operator(Operator(stored.name, schema), twin)
         if not has_changed:
@@ -79,10 +81,9 @@ class Linker:
         elif stored.namespace in HANDLERS:
             advice = f"The handler for {stored.namespace!r} does not know it; update its package."
         else:
-            advice = (
-                "Import the package that defines it, or register a handler for "
-                f"{stored.namespace!r}, before loading."
-            )
+            from torchcask.operators.packages import import_advice
+
+            advice = import_advice(stored.namespace)
         return UnknownOperatorError(f"it calls {stored.name}, which is not registered. {advice}")
 
 

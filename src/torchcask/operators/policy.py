@@ -1,16 +1,15 @@
-"""Which operators a file may call.
+"""Which operators a file may call: those on a vetted list, and those that the caller allows.
 
-Neither tags nor schemas show a side effect, so torch's own operators go by a list.
+Neither tags nor schemas show a side effect, and an integer argument can be an address. So there is
+no rule but the list.
 """
 
 import functools
 import os
-import re
 from collections.abc import Iterable
 
 from torchcask.errors import ForbiddenError, UsageError
 from torchcask.schema.program import Operator
-from torchcask.schema.signatures import parse_signature
 
 # Every namespace that torch 2.9 to 2.16 defines, on import or later, and those that we name.
 TORCH_NAMESPACES = frozenset(
@@ -25,8 +24,6 @@ TORCH_NAMESPACES = frozenset(
     vulkan_prepack
     """.split()  # noqa: SIM905
 )
-
-_TEXT = r"\b(str|Any|PyObject|t\d?)\b"  # the types that a string can be passed as
 
 
 @functools.cache
@@ -49,26 +46,29 @@ class Policy:
         if not all(isinstance(name, str) for name in names):
             raise UsageError("`allow` takes names, such as 'mylib' or 'mylib::read'.")
         self.allow = frozenset(name.removesuffix(".default") for name in names)
+        self._unlisted: list[str] = []
 
-    def _is_named(self, operator: Operator) -> bool:
+    def expect(self, operators: Iterable[Operator]) -> None:
+        """Tells it all that a file calls, so that the option in a refusal is the whole of it."""
+        self._unlisted = sorted({each.name for each in operators if not is_listed(each.name)})
+
+    def permits(self, operator: Operator) -> bool:
         namespace, _, rest = operator.name.partition("::")
         spellings = {operator.name, namespace, f"{namespace}::{rest.partition('.')[0]}"}
-        return not self.allow.isdisjoint(spellings)
+        return is_listed(operator.name) or not self.allow.isdisjoint(spellings)
 
-    def check_name(self, operator: Operator) -> None:
-        """The check on torch's own operators, which needs nothing to be imported."""
-        if operator.namespace in TORCH_NAMESPACES and not is_listed(operator.name):
-            self._refuse(operator, "is not among those known to touch only their tensors")
-
-    def check_schema(self, running: Operator) -> None:
-        """The check on other packages' operators, by the schema that they have in this process."""
-        if running.namespace not in TORCH_NAMESPACES and running.schema:
-            signature = parse_signature(running.schema)
-            if signature.variadic or any(re.search(_TEXT, p.type) for p in signature.parameters):
-                self._refuse(running, "takes a string, which could be a path or a command")
-
-    def _refuse(self, operator: Operator, reason: str) -> None:
-        if not self._is_named(operator):
+    def check(self, operator: Operator) -> None:
+        if not self.permits(operator):
+            names = self._unlisted or [operator.name]
+            flags = " ".join(f"--allow {_as_word(name)}" for name in names)
             raise ForbiddenError(
-                f"{operator.name} {reason}. If you trust the file, pass allow=[{operator.name!r}]."
+                f"{operator.name} is not among the operators known to touch only their tensors. If "
+                f"you trust the file, pass allow={names!r} (with the command, {flags})."
             )
+
+
+def _as_word(name: str) -> str:
+    """Users paste the option into a shell, and the name is from the file."""
+    import shlex
+
+    return shlex.quote(name)

@@ -25,7 +25,7 @@ _NO_RESERVE = 0x4000 if sys.platform == "linux" and "ppc" not in os.uname().mach
 
 
 def map_file(descriptor: int, size: int) -> memoryview:
-    """A copy-on-write mapping. Python's own would keep a descriptor open for as long as it lives."""
+    """A copy-on-write mapping. Python's own keeps a descriptor open for as long as it lives."""
     protection = mmap.PROT_READ | mmap.PROT_WRITE
     address = _LIBC.mmap(None, size, protection, mmap.MAP_PRIVATE | _NO_RESERVE, descriptor, 0)
     if address == _MAP_FAILED:

@@ -82,6 +82,7 @@ class RemoteSource(Source):
     def __init__(self, url: str, options: StorageOptions) -> None:
         self._url = url
         self._held = _Held()
+        self._kept = Part(0, b"", 0)
         with reported(url):
             self._object = _open_object(url, options)
             head = self._object.first_part(HEAD)
@@ -107,14 +108,21 @@ class RemoteSource(Source):
     def _at_hand(self, start: int, end: int) -> Part | None:
         held = self._held.parts
         after = bisect.bisect_right(held, start, key=lambda part: part.start)
-        nearby = (*self._ends, *held[max(after - 1, 0) : after])
+        nearby = (*self._ends, self._kept, *held[max(after - 1, 0) : after])
         return next((part for part in nearby if part.covers(start, end)), None)
+
+    def has(self, wanted: range) -> bool:
+        return not wanted or self._at_hand(wanted.start, wanted.stop) is not None
+
+    def keep(self, wanted: range) -> None:
+        if wanted:
+            self._kept = self._request(wanted.start, wanted.stop)
 
     @contextlib.contextmanager
     def holding(self, ranges: Iterable[range]) -> Iterator[None]:
         runs: list[range] = []
         for wanted in sorted(ranges, key=lambda wanted: wanted.start):
-            if not wanted or self._at_hand(wanted.start, wanted.stop):
+            if self.has(wanted):
                 continue
             if runs and wanted.start - runs[-1].stop <= _JOINED_GAP:
                 runs[-1] = range(runs[-1].start, max(runs[-1].stop, wanted.stop))

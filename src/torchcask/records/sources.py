@@ -53,6 +53,13 @@ class Source(ABC):
         """Announces this thread's reads in the block, so that a remote source can join them."""
         return contextlib.nullcontext()
 
+    def keep(self, wanted: range) -> None:  # noqa: B027
+        """Has a remote source fetch these bytes for later reads, in place of those that it kept."""
+
+    def has(self, wanted: range) -> bool:
+        """Whether these bytes can be read without a request."""
+        return True
+
     def mapping(self) -> memoryview | None:
         return None
 

@@ -118,6 +118,21 @@ class Members:
         self._streams: dict[str, tuple[IO[bytes], int]] = {}
         self._lock = threading.Lock()
 
+    def count_in(self, folder: str) -> None:
+        """In this folder, hidden files are members like any other."""
+        for path, info in self.litter.items():
+            if path.startswith(folder) and not path.endswith("/"):
+                self.infos[path] = info
+
+    def read_ahead(self, path: str) -> None:
+        """For a caller that reads members in turn: a small one comes with those after it."""
+        if not self.source.is_remote or self.source.has(extent := self.extent(path)):
+            return
+        end = extent.start
+        while end - extent.start < BLOCK and 0 < self._ends.get(end, end) - end <= BLOCK:
+            end = self._ends[end]
+        self.source.keep(range(extent.start, end))
+
     @functools.cached_property
     def _ends(self) -> dict[int, int]:
         """By the offset of each member's header, that of what follows the member."""

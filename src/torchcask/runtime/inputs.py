@@ -174,6 +174,17 @@ def _same(value: Any, constant: Any) -> bool:
 _SizeCheck = Callable[[dict[str, Any], Sequence[Any]], None]
 
 
+class _Place(NamedTuple):
+    """A size or a number among the flat inputs."""
+
+    input: int
+    dim: int | None
+    path: str
+
+    def __str__(self) -> str:
+        return self.path if self.dim is None else f"dimension {self.dim} of {self.path}"
+
+
 def _size_checks(
     types: Sequence[Type | None], ranges: Sequence[Range], paths: list[str]
 ) -> list[_SizeCheck]:
@@ -186,24 +197,24 @@ def _size_checks(
             sizes.append((kind.expression, index, None))
     sizes.sort(key=lambda size: (not isinstance(size[0], str), linear(size[0]) is None))
     bounds = {each.expression: (each.lower, each.upper) for each in ranges}
-    origins: dict[str, str] = {}
+    origins: dict[str, _Place] = {}
     checks = []
     for size, index, dim in sizes:
-        place = paths[index] if dim is None else f"dimension {dim} of {paths[index]}"
+        place = _Place(index, dim, paths[index])
         symbols = [term for term in terms(size) if isinstance(term, str)]
         if all(symbol in origins for symbol in symbols):
-            because = " and ".join(f"{s} comes from {origins[s]}" for s in dict.fromkeys(symbols))
-            checks.append(_equals(size, index, dim, place, because))
+            checks.append(_equals(size, place, {symbol: origins[symbol] for symbol in symbols}))
         elif solved := linear(size):
             origins[solved[0]] = place
-            checks.append(_binds(*solved, index, dim, place, spell(size)))
+            checks.append(_binds(*solved, place, spell(size)))
         if size in bounds:
-            checks.append(_within(*bounds.pop(size), index, dim, place))
+            checks.append(_within(*bounds.pop(size), place))
     return checks
 
 
-def _equals(size: Expression, index: int, dim: int | None, place: str, because: str) -> _SizeCheck:
-    evaluate, reason = evaluator(size), because and f" ({spell(size)}, where {because})"
+def _equals(size: Expression, place: _Place, origins: dict[str, _Place]) -> _SizeCheck:
+    evaluate = evaluator(size)
+    index, dim, _ = place
 
     def check(symbols: dict[str, Any], flat: Sequence[Any]) -> None:
         found = flat[index] if dim is None else flat[index].shape[dim]
@@ -212,14 +223,16 @@ def _equals(size: Expression, index: int, dim: int | None, place: str, because: 
         except UNDEFINED:
             expected = None
         if found != expected:
+            because = " and ".join(f"{s} comes from {origin}" for s, origin in origins.items())
+            reason = because and f" ({spell(size)}, where {because})"
             raise InputError(f"{place} is {found}; it must be {expected}{reason}.")
 
     return check
 
 
-def _binds(
-    symbol: str, a: int, b: int, index: int, dim: int | None, place: str, size: str
-) -> _SizeCheck:
+def _binds(symbol: str, a: int, b: int, place: _Place, size: str) -> _SizeCheck:
+    index, dim, _ = place
+
     def check(symbols: dict[str, Any], flat: Sequence[Any]) -> None:
         found = flat[index] if dim is None else flat[index].shape[dim]
         if a != 1 and (found - b) % a:
@@ -229,9 +242,8 @@ def _binds(
     return check
 
 
-def _within(
-    lower: int | Float | None, upper: int | Float | None, index: int, dim: int | None, place: str
-) -> _SizeCheck:
+def _within(lower: int | Float | None, upper: int | Float | None, place: _Place) -> _SizeCheck:
+    index, dim, _ = place
     low, high = (decode_float(b) if isinstance(b, Float) else b for b in (lower, upper))
     if dim is not None and low is not None and low <= 2:
         low = None  # torch assumes that sizes start at 2, and means 0 and 1 to work too

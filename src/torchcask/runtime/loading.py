@@ -45,11 +45,12 @@ def load_module(
     programs = {name: p for name, p in archive.programs.items() if isinstance(p, Program)}
     for program in programs.values():
         check_opsets(program.opset_version, program.operators, opsets)
+    operators = [operator for program in programs.values() for operator in program.operators]
+    policy.expect(operators)
     executables = link_all(manifest, programs, policy)
     devices = device_changes(manifest, list(programs.values()), device)
     rows = [weight.tensor for weight in manifest.weights]
     slots = Slots(manifest.weights, BakedMode.of_all(each.mode() for each in executables.values()))
-    operators = [operator for program in programs.values() for operator in program.operators]
     with loading_tensors(archive, rows, Placement(device, devices), mmap, operators) as tensors:
         module = LoadedModule(Plan(manifest, slots, executables, devices, {}))
     slots.set(module, [tensors[row] for row in rows])

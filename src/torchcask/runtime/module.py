@@ -65,7 +65,7 @@ class LoadedModule(GraphPart):
                 "graph. Leave out recurse=False."
             )
         for module in self.modules() if recurse else [self]:
-            nn.Module._apply(module, move.convert, recurse=False)  # type: ignore[no-untyped-call]
+            nn.Module._apply(module, move.convert, recurse=False)
         move.finish(self)
         self._torchcask = move.plan
         return self

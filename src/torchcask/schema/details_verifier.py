@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from torchcask.limits import MAX_PATH_DEPTH, check_limit
+from msgspec.structs import astuple
+
+from torchcask.limits import MAX_PATH_DEPTH, MAX_TEXT_LENGTH, check_limit
 from torchcask.schema.arguments import List
 from torchcask.schema.details import NO_MODULE, Details, ModuleFrame, SourceFrame
 from torchcask.schema.expressions import terms
@@ -17,6 +19,7 @@ from torchcask.schema.verifier import (
 )
 
 _SYMBOL = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
+_FRAME_OVERHEAD = 32  # the words around a frame's fields
 
 
 def verify_details(details: Details, program: Program) -> None:
@@ -47,6 +50,8 @@ def _verify_symbols(details: Details, program: Program) -> None:
     for name, symbol in details.symbols.items():
         require(_SYMBOL.fullmatch(name), f"{name[:80]!r} is not the name of a symbol")
         verify_argument(List((symbol.lower, symbol.upper, symbol.hint)))
+        is_countable = not isinstance(symbol.hint, int) or abs(symbol.hint) < 2**64
+        require(is_countable, f"the symbol {name!r} has an impossible value")
     expressions = [each.expression for each in program.ranges]
     for value in details.types:
         expressions += verify_type(value)
@@ -58,7 +63,11 @@ def _verify_symbols(details: Details, program: Program) -> None:
 
 def _verify_stacks(frames: Sequence[ModuleFrame | SourceFrame]) -> None:
     depths: list[int] = []
+    lengths: list[int] = []  # of each stack, written out
     for index, frame in enumerate(frames):
         verify_index(frame.parent, index, "earlier frame")
         depths.append(0 if frame.parent is None else depths[frame.parent] + 1)
         check_limit("the depth of a stack", depths[-1], MAX_PATH_DEPTH)
+        own = sum(len(str(field)) for field in astuple(frame)) + _FRAME_OVERHEAD
+        lengths.append(own if frame.parent is None else own + lengths[frame.parent])
+    check_limit("the length of the stacks", sum(lengths), MAX_TEXT_LENGTH)

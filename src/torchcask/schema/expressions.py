@@ -5,8 +5,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Union
 
-from torchcask.errors import InvalidError
-from torchcask.limits import MAX_EXPRESSION_SIZE, MAX_INTEGER_BITS, MAX_NESTING, check_limit
+from torchcask.limits import MAX_INTEGER_BITS
 from torchcask.schema.arguments import Float, Row, decode_float
 
 
@@ -134,23 +133,6 @@ def linear(expression: Expression) -> tuple[str, int, int] | None:
             symbol, a, b = inner
             return (symbol, a, b + n) if name == "add" else (symbol, a * n, b * n) if n else None
     return None
-
-
-def verify_expression(expression: Expression, depth: int = 0) -> int:
-    """Checks the functions and the size of an expression, and returns that size."""
-    if isinstance(expression, Float):
-        decode_float(expression)
-    if not isinstance(expression, Call):
-        return 1
-    check_limit("the nesting of an expression", depth, MAX_NESTING)
-    name, args = expression.function, expression.args
-    if name not in FUNCTIONS or not args or FUNCTIONS[name][0] not in (None, len(args)):
-        raise InvalidError(f"an expression calls {name[:40]!r} with {len(args)} arguments")
-    size = 1 + sum([verify_expression(arg, depth + 1) for arg in args])
-    if name.endswith("pow") and isinstance(args[1], int):
-        size *= max(abs(args[1]), 1)
-    check_limit("the size of an expression", size, MAX_EXPRESSION_SIZE)
-    return size
 
 
 # fmt: off

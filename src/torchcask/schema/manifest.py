@@ -1,6 +1,7 @@
 """The manifest: what a file holds, and where each tensor's elements lie."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from torchcask.schema.arguments import ITEM_SIZES, Argument, Float, Global, Row, Section
@@ -85,6 +86,13 @@ class Entry(Section, frozen=True):
     weights: dict[str, int]
 
 
+class Attachment(Row, frozen=True):
+    """A file that travels with the model. Its name is data, and need not be a safe path."""
+
+    name: str
+    size: int
+
+
 class Manifest(Section, frozen=True):
     torchcask_version: str
     torch_version: str
@@ -93,6 +101,7 @@ class Manifest(Section, frozen=True):
     weights: tuple[Weight, ...]
     tensors: tuple[Tensor, ...]
     storages: tuple[Storage, ...]
+    files: tuple[Attachment, ...] = ()
 
     def views(self, tensor: int) -> list[View]:
         """The views that hold a tensor's data."""
@@ -108,6 +117,19 @@ class Manifest(Section, frozen=True):
         return sum(math.prod(v.shape) * ITEM_SIZES[v.dtype] for v in self.views(tensor))
 
 
+def with_parts(manifest: Manifest, rows: Iterable[int]) -> list[int]:
+    """The rows and all of their parts, in the table's order."""
+    found = set()
+    pending = list(rows)
+    while pending:
+        if (row := pending.pop()) not in found:
+            found.add(row)
+            form = manifest.tensors[row].form
+            if not isinstance(form, View):
+                pending += form.parts
+    return sorted(found)
+
+
 def span(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
     """The number of elements from a view's first to its last."""
     count = 1
@@ -120,3 +142,7 @@ def span(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
 
 def storage_record(index: int) -> str:
     return f"storages/{index}"
+
+
+def file_record(index: int) -> str:
+    return f"files/{index}"

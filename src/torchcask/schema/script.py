@@ -4,6 +4,7 @@ In the arguments here, a bare string refers to a tensor (`tensor:3`, a row of th
 an object (`object:0`) or a member of an enum (`member:5.MAX`, after the enum's type).
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Literal
 
@@ -116,12 +117,20 @@ class Script(Section, frozen=True):
         return {leaf.name for value in values for leaf in leaves(value) if isinstance(leaf, Device)}
 
     def spell(self, index: int) -> str:
-        """A type as Python annotates it."""
+        """A type as Python annotates it, cut short if it has hundreds of parts."""
+        return "".join(itertools.islice(self._words(index), 400))
+
+    def _words(self, index: int) -> Iterator[str]:
         found = self.types[index]
         if found.kind in NAMED:
-            return found.name.rpartition(".")[2]
-        items = ", ".join(map(self.spell, found.items))
-        return f"{found.kind}[{items}]" if items else found.kind
+            yield found.name.rpartition(".")[2]
+            return
+        yield found.kind
+        for at, item in enumerate(found.items):
+            yield ", " if at else "["
+            yield from self._words(item)
+        if found.items:
+            yield "]"
 
 
 class TensorShape(Row, frozen=True, tag="tensor"):

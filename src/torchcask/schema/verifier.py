@@ -11,7 +11,8 @@ from torchcask.limits import MAX_NESTING, check_limit
 from torchcask.schema import arguments as a
 from torchcask.schema import program as p
 from torchcask.schema.arguments import ITEM_SIZES, Argument
-from torchcask.schema.expressions import Expression, Probe, terms, verify_expression
+from torchcask.schema.expression_verifier import verify_expression
+from torchcask.schema.expressions import Expression, Probe, terms
 from torchcask.schema.manifest import Manifest, Quantized, Sparse, Subclass, View, span
 from torchcask.schema.signatures import misfit, parse_signature
 
@@ -78,6 +79,10 @@ def verify_manifest(manifest: Manifest) -> None:
         depths.append(depth)
         reach.append(count)
     _verify_names(manifest)
+    for file in manifest.files:
+        check_limit("the length of the name of a file", len(file.name), limits.MAX_NAME_LENGTH)
+    names = {file.name for file in manifest.files}
+    require(len(names) == len(manifest.files), "two attached files have one name")
 
 
 def _countable(numbers: tuple[int, ...]) -> bool:
@@ -121,7 +126,7 @@ def _composite_fault(form: Sparse | Quantized | Subclass, manifest: Manifest) ->
 
 
 def _verify_names(manifest: Manifest) -> None:
-    names, modules = set(), set()
+    names = set()
     for weight in manifest.weights:
         name = weight.name
         verify_path(name, "weight")
@@ -134,10 +139,7 @@ def _verify_names(manifest: Manifest) -> None:
         if name in names:
             raise InvalidError(f"two weights are named {name!r}")
         names.add(name)
-        while (name := name.rpartition(".")[0]) and name not in modules:
-            modules.add(name)
-    if clashes := names & modules:
-        raise InvalidError(f"{min(clashes)!r} names both a weight and a module")
+    _verify_modules(weight.name for weight in manifest.weights)
     programs = manifest.programs
     require(programs, "it holds no program")
     require(len({e.name for e in programs}) == len(programs), "two programs have one name")
@@ -147,6 +149,24 @@ def _verify_names(manifest: Manifest) -> None:
         require(entry.kind == "export" or len(programs) == 1, "a script is not the only program")
         for index in entry.weights.values():
             verify_index(index, manifest.weights, "weight")
+
+
+def _verify_modules(weights: Iterable[str]) -> None:
+    """Checks the tree that the weights' names imply. No module's whole path is written out."""
+    modules: dict[tuple[int, str], int] = {}  # each one's number, by its parent's and its name
+    numbers = {"": 0}  # of those that hold weights, by path
+    slots = {}
+    for weight in weights:
+        path, _, name = weight.rpartition(".")
+        if path not in numbers:
+            number = 0
+            for part in path.split("."):
+                number = modules.setdefault((number, part), len(modules) + 1)
+            check_limit("the number of submodules", len(modules), limits.MAX_SUBMODULES)
+            numbers[path] = number
+        slots[numbers[path], name] = weight
+    if clashes := slots.keys() & modules.keys():
+        raise InvalidError(f"{slots[min(clashes)]!r} names both a weight and a module")
 
 
 # Arguments, types and trees
@@ -237,6 +257,16 @@ def verify_convention(convention: p.Convention) -> None:
             require(all(isinstance(key, a.Text) for key in keys), "a keyword is not a string")
         case _:
             raise InvalidError("the inputs are not positional and keyword arguments")
+    roots = [*convention.parameters(), ("out", convention.outputs)]
+    total = sum(_length_of_paths(tree, len(name)) for name, tree in roots)
+    check_limit("the length of the paths to the inputs and outputs", total, limits.MAX_PATHS_LENGTH)
+
+
+def _length_of_paths(tree: p.Tree, length: int) -> int:
+    """Of the paths to a container, which has this length, and to all that is in it."""
+    check_limit("the length of the path to an input or output", length, limits.MAX_NAME_LENGTH)
+    pairs = zip(tree.children, tree.steps(), strict=True)
+    return length + sum(_length_of_paths(child, length + len(step)) for child, step in pairs)
 
 
 # Programs
@@ -305,7 +335,8 @@ def _verify_graph(
         raise InvalidError(f"node {node and node.name[:200]!r}: {error.args[0]}") from None
     verify_argument(graph.output, defined, count)
     check_limit("the length of a name", max(map(len, defined), default=0), limits.MAX_NAME_LENGTH)
-    for attribute in graph.attributes.values():
+    for name, attribute in graph.attributes.items():
+        check_limit("the length of a name", len(name), limits.MAX_NAME_LENGTH)
         match attribute:
             case p.Graph():
                 _verify_graph(attribute, operators, weights, fitting, depth + 1)

@@ -35,12 +35,12 @@ def link_script(script: Script, policy: Policy) -> list[Target]:
     targets = []
     for index, stored in enumerate(script.operators):
         kind = stored.name.partition(".")[0]
-        policy.check_name(stored)
         # TorchScript has overloads that `torch.ops` does not show, such as those on lists.
         schemas: Iterable[str | None] = map(str, C._jit_get_schemas_for_operator(kind))
         unchanged = stored.schema in schemas or (stored.namespace, stored.schema) == ("prim", None)
         is_plain = stored.namespace in ("aten", "prim") and not checked_twin(stored.name, None)
         if is_plain and unchanged and not linker.upgrades(stored):
+            policy.check(stored)
             targets.append(Target(kind, stored.schema))
             continue
         link = linker.link(stored, functools.partial(_given, script, index))

@@ -40,6 +40,7 @@ def load_script(
     script, manifest = archive.program(name), archive.manifest
     assert isinstance(script, Script)
     check_opsets(script.opset_version, script.operators, opsets)
+    policy.expect(script.operators)
     targets = link_script(script, policy)
     for stored in script.types:
         for field in stored.fields if stored.kind == "Module" else ():

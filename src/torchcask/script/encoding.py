@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from msgspec.structs import replace
@@ -24,13 +24,20 @@ from torchcask.script.state import StateEncoder, source_place
 from torchcask.tensors.storages import addresses_storage
 from torchcask.tensors.weights import WeightTable
 
+if TYPE_CHECKING:
+    from torchcask.importers.homes import ScriptHomes
+
 _KEPT_CALL = "prim::KeptCallMethod"
 
 
 def encode_script(
-    module: Any, metadata: Mapping[str, Any] | None, opset_version: Mapping[str, int] | None
+    module: Any,
+    metadata: Mapping[str, Any] | None,
+    opset_version: Mapping[str, int] | None,
+    homes: "ScriptHomes | None" = None,
 ) -> Contents:
-    table = WeightTable(())
+    """`homes` knows the devices of a module that was read from a file."""
+    table = WeightTable((), homes.of if homes else None)
     state = StateEncoder(module._c, table.tensors)
     state.module(module, module._c, "")
     bodies, types = _Bodies(state), state.types
@@ -55,6 +62,9 @@ def encode_script(
         tuple(state.objects),
     )
     rows_by_name = table.add_program("forward", "script", state.weights)
+    if homes:
+        for _, role, tensor in state.weights:
+            homes.match(tensor, role)
     table.tensors.finish()
     _check_addressing(
         script, [n for n, row in rows_by_name.items() if not table.tensors.is_intact(row)]

@@ -12,18 +12,6 @@ from torchcask.values.arguments import decode_context, decode_dtype, decode_opti
 from torchcask.values.classes import find_class
 
 
-def with_parts(manifest: m.Manifest, rows: Iterable[int]) -> list[int]:
-    """The rows and all of their parts, in the table's order."""
-    found, pending = set(), list(rows)
-    while pending:
-        if (row := pending.pop()) not in found:
-            found.add(row)
-            form = manifest.tensors[row].form
-            if not isinstance(form, m.View):
-                pending += form.parts
-    return sorted(found)
-
-
 def describe(manifest: m.Manifest, row: int) -> str:
     name = next((weight.name for weight in manifest.weights if weight.tensor == row), None)
     return f"weight {name!r}" if name else f"tensor {row}"
@@ -42,9 +30,12 @@ def check_classes(manifest: m.Manifest, rows: Iterable[int]) -> None:
     """Names a missing class before any weight is read."""
     for row in rows:
         if isinstance(form := manifest.tensors[row].form, m.Subclass):
-            with placed(describe(manifest, row)):
+            try:
                 subclass_of(form)
                 decode_context(form.context)
+            except CaskError:
+                with placed(describe(manifest, row)):
+                    raise
 
 
 def build_tensors(

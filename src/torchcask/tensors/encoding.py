@@ -1,6 +1,6 @@
 """Live tensors to the manifest's tables."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,13 +16,23 @@ from torchcask.values.arguments import encode_context, encode_dtype, encode_opti
 from torchcask.values.classes import name_of
 from torchcask.values.sparse import sparse_parts, verify_sparse
 
+Home = Callable[[torch.UntypedStorage], str]
+# What a subclass of Parameter may define and still compute as one does.
+_PASSIVE = frozenset(
+    """
+    __module__ __doc__ __dict__ __weakref__ __slots__ __annotations__ __new__ __init__ __repr__
+    __str__ __deepcopy__ __reduce__ __reduce_ex__ __setstate__
+    """.split()  # noqa: SIM905
+)
 _INTEGERS = {"qint8": torch.int8, "quint8": torch.uint8, "qint32": torch.int32}
 
 
 class TensorTable:
     """Collects tensors, and then works out which memory they share."""
 
-    def __init__(self) -> None:
+    def __init__(self, home: Home | None = None) -> None:
+        """`home` gives the device to record for a storage, if that is not the one it is on."""
+        self._home = home
         self.tensors: list[m.Tensor] = []
         self.storages: list[m.Storage] = []
         self.blocks: dict[int, Blocks] = {}
@@ -93,7 +103,9 @@ class TensorTable:
         for row, region in self._regions.items():
             if region not in numbers:
                 numbers[region] = len(self.storages)
-                self.storages.append(m.Storage(region.size, str(region.device)))
+                storage = self._extents[row].storage
+                device = self._home(storage) if self._home else str(region.device)
+                self.storages.append(m.Storage(region.size, device))
                 if region.device.type != "meta":
                     self.blocks[numbers[region]] = region.blocks
             tensor = self.tensors[row]
@@ -131,6 +143,13 @@ def _unexpanded(part: torch.Tensor) -> torch.Tensor:
     return part.contiguous() if part.numel() > m.span(tuple(part.shape), part.stride()) else part
 
 
+def _is_plain_parameter(kind: type) -> bool:
+    """Libraries mark parameters by a subclass that overrides nothing. That mark is not kept."""
+    parameter = torch.nn.Parameter
+    own = {name for cls in kind.__mro__ if cls not in parameter.__mro__ for name in vars(cls)}
+    return issubclass(kind, parameter) and not any(hasattr(parameter, n) for n in own - _PASSIVE)
+
+
 def _refuse_opaque(tensor: Any) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise UnsupportedError(
@@ -138,7 +157,9 @@ def _refuse_opaque(tensor: Any) -> None:
             "opaque state cannot be stored; keep that state in buffers."
         )
     kind = type(tensor)
-    if kind not in (torch.Tensor, torch.nn.Parameter) and not hasattr(kind, "__tensor_flatten__"):
+    if not (
+        kind is torch.Tensor or _is_plain_parameter(kind) or hasattr(kind, "__tensor_flatten__")
+    ):
         raise UnsupportedError(
             f"its class {kind.__module__}.{kind.__qualname__} has no __tensor_flatten__, so its "
             "data is unknown. Give it one, or use a real, plain tensor."

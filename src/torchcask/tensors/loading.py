@@ -13,9 +13,9 @@ from torchcask.errors import AccessError, UnsupportedError, UsageError
 from torchcask.records.bulk import BulkRead
 from torchcask.records.crew import run_all
 from torchcask.records.interface import BLOCK, Piece, Reader
-from torchcask.schema.manifest import Manifest, View, storage_record
+from torchcask.schema.manifest import Manifest, View, storage_record, with_parts
 from torchcask.schema.program import Operator
-from torchcask.tensors.decoding import build_tensors, check_classes, with_parts
+from torchcask.tensors.decoding import build_tensors, check_classes
 
 DeviceLike = torch.device | str | int | None
 

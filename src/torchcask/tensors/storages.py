@@ -49,6 +49,11 @@ class Extent:
         return flat.as_strided([*shape, self.item], [*stride, 1], offset)
 
 
+def host_bytes(storage: torch.UntypedStorage) -> memoryview:
+    """A storage on the CPU, for as long as that lives."""
+    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr() or 1))
+
+
 def _flat(extent: Extent) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=extent.device).set_(extent.storage)
 

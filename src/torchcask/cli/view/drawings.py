@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torchcask.archive.reading import Archive
 from torchcask.cli.listing import operator_name, spell_call, spell_type
-from torchcask.limits import MAX_SUBMODULES, check_limit
+from torchcask.limits import MAX_DRAWN_NODES, MAX_TEXT_LENGTH, check_limit
 from torchcask.schema import program as p
 from torchcask.schema.arguments import Argument, List, Text, leaves, spell_argument
 from torchcask.schema.details import NO_MODULE, Details, GraphNotes
@@ -23,6 +23,18 @@ class Box(NamedTuple):
     weights: tuple[str, ...] = ()
     code: str = ""
     source: str = ""
+
+
+class _Boxes(list[Box]):
+    """Each box spells out names and types that the file holds once."""
+
+    length = 0
+
+    def append(self, box: Box) -> None:
+        texts = (box.name, box.label, box.type, box.code, box.source, *box.weights)
+        self.length += sum(map(len, texts))
+        check_limit("the length of the drawing", self.length, MAX_TEXT_LENGTH)
+        super().append(box)
 
 
 def drawings(archive: Archive, name: str) -> Iterator[dict[str, Any]]:
@@ -57,7 +69,7 @@ def _exported(
         e.port.name: e.target for e in program.inputs if is_main and e.is_weight and e.target
     }
     types = list(map(spell_type, details.types))
-    boxes: list[Box] = []
+    boxes = _Boxes()
     numbers: dict[str, int] = {}
 
     def used(argument: Argument) -> dict[str, Any]:
@@ -128,7 +140,7 @@ class _Unfolded:
         }
         self._steps = itertools.count()
         self.modules: list[tuple[int | None, str, str]] = []
-        self.boxes: list[Box] = []
+        self.boxes = _Boxes()
 
     def draw(self, name: str) -> None:
         script = self._script
@@ -165,7 +177,7 @@ class _Unfolded:
         self, block: Block, values: list[_Value], rows: tuple[int | None, ...], module: int
     ) -> None:
         for each in block.statements:
-            check_limit("the number of nodes to draw", next(self._steps), MAX_SUBMODULES)
+            check_limit("the number of nodes to draw", next(self._steps), MAX_DRAWN_NODES)
             inputs = [values[number] for number in each.inputs]
             if (known := self._without_box(each, inputs, module)) is not None:
                 values.append(known)

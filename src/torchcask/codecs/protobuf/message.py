@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto
 from torchcask.codecs.protobuf.value_infos import ELEMENT_TYPES
 from torchcask.records.packed import field_head
 from torchcask.schema.arguments import ITEM_SIZES
-from torchcask.schema.manifest import Manifest, View, storage_record
+from torchcask.schema.manifest import Manifest, View, file_record, storage_record
 from torchcask.schema.program import Program
 
 GRAPH_RECORD = "graph.pb"
@@ -22,10 +22,14 @@ _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 def arrange(
     manifest: Manifest, first_program: object, models: Mapping[str, bytes]
 ) -> dict[str, bytes | int]:
-    """Each record in order: its bytes, or the number of its storage."""
+    """Each record in order: its bytes, or the size of a storage or file that goes there."""
     inside: dict[str, bytes | int] = {}
-    for index, frame in _initializer_frames(manifest, first_program).items():
-        inside |= {f"frames/{index}": frame, storage_record(index): index}
+    for index, tensor in _initializers(manifest, first_program).items():
+        size = manifest.storages[index].size
+        inside |= {f"frames/{index}": _frame(tensor, size), storage_record(index): size}
+    for index, file in enumerate(manifest.files):
+        frame = _frame(_bytes_tensor(file_record(index), file.size), file.size)
+        inside |= {f"frames/file-{index}": frame, file_record(index): file.size}
     after = {}
     for name, data in models.items():
         model = ModelProto.FromString(data)
@@ -34,7 +38,7 @@ def arrange(
             inside[record] = model.graph.SerializeToString(deterministic=True)
         model.ClearField("graph")
         after[name] = model.SerializeToString(deterministic=True)
-    sizes = (manifest.storages[v].size if isinstance(v, int) else len(v) for v in inside.values())
+    sizes = (v if isinstance(v, int) else len(v) for v in inside.values())
     return {"frames/graph": field_head(_GRAPH, sum(sizes)), **inside, **after}
 
 
@@ -51,8 +55,18 @@ def _is_whole(view: View, size: int) -> bool:
     return plain and in_order and math.prod(view.shape) * ITEM_SIZES[view.dtype] == size
 
 
-def _initializer_frames(manifest: Manifest, first_program: object) -> dict[int, bytes]:
-    """What goes before each storage's bytes. A weight takes the name of the input that it feeds."""
+def _bytes_tensor(name: str, size: int) -> TensorProto:
+    return TensorProto(name=name, data_type=TensorProto.UINT8, dims=[size])
+
+
+def _frame(tensor: TensorProto, size: int) -> bytes:
+    """What goes before an initializer's bytes."""
+    frame: bytes = tensor.SerializeToString() + field_head(_RAW_DATA, size)
+    return field_head(_INITIALIZER, len(frame) + size) + frame
+
+
+def _initializers(manifest: Manifest, first_program: object) -> dict[int, TensorProto]:
+    """Each storage's, without its bytes. A weight takes the name of the input that it feeds."""
     names = {weight.name: index for index, weight in enumerate(manifest.weights)}
     if isinstance(first_program, Program):
         places = manifest.programs[0].weights
@@ -61,9 +75,7 @@ def _initializer_frames(manifest: Manifest, first_program: object) -> dict[int, 
         fed = [(name, places[e.target]) for name, e in inputs if e.is_weight and e.target]
         names = dict(sorted(fed, key=lambda pair: pair[0] not in used))
     tensors = {
-        index: TensorProto(
-            name=storage_record(index), data_type=TensorProto.UINT8, dims=[storage.size]
-        )
+        index: _bytes_tensor(storage_record(index), storage.size)
         for index, storage in enumerate(manifest.storages)
         if storage.device != "meta"
     }
@@ -75,9 +87,4 @@ def _initializer_frames(manifest: Manifest, first_program: object) -> dict[int, 
             tensors[view.storage] = TensorProto(
                 name=name, data_type=ELEMENT_TYPES[view.dtype], dims=view.shape
             )
-    frames = {}
-    for index, tensor in tensors.items():
-        size = manifest.storages[index].size
-        frame = tensor.SerializeToString() + field_head(_RAW_DATA, size)
-        frames[index] = field_head(_INITIALIZER, len(frame) + size) + frame
-    return frames
+    return tensors

@@ -20,6 +20,7 @@ from torchcask.importers.pt2.values import (
 )
 from torchcask.limits import MAX_NESTING, check_limit
 from torchcask.operators.naming import decode_operator
+from torchcask.operators.packages import import_advice
 from torchcask.operators.upgraders import upgraded_schema
 from torchcask.schema import arguments as a
 from torchcask.schema import program as p
@@ -103,9 +104,9 @@ class GraphReader:
                 ]
             found = [p.Operator(name, each[1]) for name in names if (each := decode_operator(name))]
             if not found and not (schema := upgraded_schema(names[0])):
+                advice = import_advice(names[0].partition("::")[0])
                 raise UnknownOperatorError(
-                    f"it calls {target[:200]}, which is not registered. Import the package that "
-                    "defines it (with the command, --import MODULE)."
+                    f"it calls {target[:200]}, which is not registered. {advice}"
                 )
             self._numbers[target] = self.operators.add(
                 found[0] if found else p.Operator(names[0], schema)

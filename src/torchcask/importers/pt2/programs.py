@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from torchcask import compat
 from torchcask.archive.contents import Contents
@@ -64,40 +63,32 @@ def _import(archive: TorchZip, trust: bool) -> Contents:
     if not models:
         raise UnsupportedError("it holds only compiled code. Convert one from torch.export.save.")
     names = ["forward"] if len(models) == 1 else [re.sub(r"\W|^(?=\d)", "_", m) for m in models]
-    table, weights = WeightTable(names), WeightReader(archive, trust)
-    programs, details, rows = [], [], []
-    devices: dict[int, str | None] = {}
-    for model, name in zip(models, names, strict=True):
+    # First all that no trust would mend.
+    programs, details = [], []
+    for model in models:
         check_json_size("the program", data := archive.read_metadata(f"models/{model}.json"))
         program, described = _program(json.loads(data))
+        programs.append(program)
+        details.append(described)
+    weights = WeightReader(archive, trust, models)
+    table = WeightTable(names, weights.homes.of)
+    rows = []
+    for model, name, program in zip(models, names, programs, strict=True):
         state = dict(weights.read(model, "weights"))
         constants = dict(weights.read(model, "constants"))
         verify_program(program, state.keys() | constants.keys())
         rows.append(table.add_program(name, "export", program_weights(program, state, constants)))
-        devices |= {rows[-1][k]: weights.devices.get(id(t)) for k, t in (constants | state).items()}
-        programs.append(program)
-        details.append(described)
     table.tensors.finish()
     for program, used in zip(programs, rows, strict=True):
         check_addressing(program, used, table.tensors)
-    manifest = table.manifest(None)
-    homes = {
-        view.storage: device
-        for row, device in devices.items()
-        if device
-        for view in manifest.views(row)
-    }
-    storages = tuple(
-        replace(s, device=homes.get(i, s.device)) for i, s in enumerate(manifest.storages)
-    )
-    return Contents(replace(manifest, storages=storages), programs, details, table.tensors.blocks)
+    return Contents(table.manifest(None), programs, details, table.tensors.blocks)
 
 
 def _program(stored: Mapping[str, Any]) -> tuple[p.Program, Details]:
     if stored["schema_version"]["major"] != _SCHEMA_MAJOR:
         raise VersionError(
             f"its schema is version {stored['schema_version']['major']}, and torch 2.9 to 2.16 "
-            f"write {_SCHEMA_MAJOR}. Upgrade torchcask, or save it again with one of those."
+            f"write {_SCHEMA_MAJOR}. Upgrade torchcask, or export it again with one of those."
         )
     module, sizes = stored["graph_module"], Sizes(stored["range_constraints"])
     reader = GraphReader(sizes)

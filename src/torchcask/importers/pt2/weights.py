@@ -2,12 +2,13 @@
 
 import io
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from torchcask.errors import InvalidError, UnsupportedError, placed
+from torchcask.importers.homes import Homes
 from torchcask.importers.pt2.values import DTYPES, device_name
 from torchcask.importers.torch_zip import TorchZip, needs_trust
 from torchcask.schema.arguments import ITEM_SIZES
@@ -17,25 +18,43 @@ from torchcask.tensors.loading import storage_of
 
 
 class WeightReader:
-    """Gives each tensor on the CPU, whatever device it is for, and notes that in `devices`."""
+    """Gives each tensor on the CPU, whatever device it is for, and notes that in `homes`."""
 
-    def __init__(self, archive: TorchZip, trust: bool) -> None:
-        self._archive, self._trust, self._paths = archive, trust, set(archive.paths)
+    def __init__(self, archive: TorchZip, trust: bool, models: Iterable[str]) -> None:
+        self._archive = archive
+        self._trust = trust
+        self._paths = set(archive.paths)
         self._storages: dict[str, torch.UntypedStorage] = {}
         self._parameters: dict[tuple[str, View, bool], torch.Tensor] = {}
-        self.devices: dict[int, str] = {}  # by the tensor's id
+        self.homes = Homes()
+        self._configs = {
+            (model, kind): self._config(model, kind)
+            for model in models
+            for kind in ("weights", "constants")
+        }
+
+    def _config(self, model: str, kind: str) -> Mapping[str, Any] | None:
+        """None if all are in one pickle, as torch 2.8 wrote them."""
+        if f"data/{kind}/{model}.pt" in self._paths:
+            return None
+        data = self._archive.read_metadata(f"data/{kind}/{model}_{kind}_config.json")
+        config: Mapping[str, Any] = json.loads(data)["config"]
+        for name, stored in config.items():
+            if not stored["path_name"].startswith(("weight_", "tensor_")):
+                raise UnsupportedError(
+                    f"weight {name!r} is a native or opaque object. Export without it."
+                )
+        return config
 
     def read(self, model: str, kind: str) -> Iterator[tuple[str, Any]]:
         """`kind` is `weights` or `constants`."""
         folder = f"data/{kind}/"
-        if f"{folder}{model}.pt" in self._paths:
+        config = self._configs[model, kind]
+        if config is None:
             yield from self._unpickle(f"{folder}{model}.pt").items()
             return
-        config = json.loads(self._archive.read_metadata(f"{folder}{model}_{kind}_config.json"))
-        for name, stored in config["config"].items():
+        for name, stored in config.items():
             with placed(f"weight {name!r}"):
-                if not stored["path_name"].startswith(("weight_", "tensor_")):
-                    raise UnsupportedError("it is a native or opaque object. Export without it.")
                 path = folder + stored["path_name"]
                 tensor = self._unpickle(path) if stored["use_pickle"] else self._raw(path, stored)
             yield name, tensor
@@ -45,7 +64,7 @@ class WeightReader:
             raise needs_trust(f"{path} exists only as a pickle, which can run any code")
         data = io.BytesIO(self._archive.read(path))
         try:
-            return torch.load(data, weights_only=False)
+            return torch.load(data, self.homes.note, weights_only=False)
         except Exception as error:  # whatever the pickle runs
             raise UnsupportedError(
                 f"its pickle does not load ({error!r:.300}). Install the package that it is from."
@@ -76,5 +95,5 @@ class WeightReader:
                 if count and device != "meta"
                 else parameter
             )
-        self.devices[id(tensor)] = device
+        self.homes.note(storage, device)
         return tensor.requires_grad_(meta["requires_grad"])

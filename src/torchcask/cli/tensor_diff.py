@@ -1,0 +1,192 @@
+"""How the elements of two stored tensors differ. It holds a few blocks, whatever their sizes."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from torchcask.archive.reading import Archive
+from torchcask.cli.elements import numbers
+from torchcask.errors import about
+from torchcask.records.interface import BLOCK, CHUNK, Piece, Progress
+from torchcask.schema.arguments import ITEM_SIZES
+from torchcask.schema.manifest import View, span, storage_record
+
+_TILE = 1 << 18  # elements that are compared at once
+# A view that overlaps itself can have any number of elements. Past this many for each stored one,
+# only the bytes under it are compared.
+_MOST_OVERLAP = 64
+
+
+class Pair(NamedTuple):
+    """Two views of one shape, in the old file and in the new."""
+
+    old: View
+    new: View
+
+
+def compare_views(
+    old: Archive, new: Archive, pairs: Sequence[Pair], progress: Progress
+) -> Iterator[tuple[Pair, str]]:
+    """The pairs that differ, and how. They are gone through in the order of their bytes."""
+    ordered = sorted(
+        (pair for pair in set(pairs) if math.prod(pair.old.shape)),
+        key=lambda pair: (pair.old.storage, pair.old.offset),
+    )
+    sides = _Side(old), _Side(new)
+    try:
+        for pair in ordered:
+            if line := _compare(sides, pair):
+                yield pair, line
+            progress(math.prod(pair.old.shape) * ITEM_SIZES[pair.old.dtype])
+    finally:
+        for side in sides:
+            side.close()
+
+
+class _Side:
+    """Gives the elements of one file's views, as opaque bytes.
+
+    Views that come in the storage's order are read through a window. Once a storage has been read
+    twice over, as for a transposed tensor or many columns, it goes to a temporary file instead.
+    """
+
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+        self._window = (-1, 0, bytearray())  # a storage, an offset in it, and the bytes from there
+        self._read: dict[int, int] = {}  # bytes so far, by storage
+        self._spool: Any = None
+        self._spooled: dict[int, int] = {}  # each storage's offset in the spool
+
+    def elements(self, view: View) -> Any:
+        item = ITEM_SIZES[view.dtype]
+        start = view.offset * item
+        end = start + span(view.shape, view.stride) * item
+        data, offset = self._bytes(view.storage, start, end)
+        strides = [step * item for step in view.stride]
+        found = np.ndarray(view.shape, f"V{item}", data, offset, strides)
+        return np.ascontiguousarray(found).reshape(-1)
+
+    def _bytes(self, storage: int, start: int, end: int) -> tuple[Any, int]:
+        """A buffer that holds the range, and where that starts in it."""
+        held, base, data = self._window
+        if held == storage and base <= start and end <= base + len(data):
+            return data, start - base
+        size = self._archive.manifest.storages[storage].size
+        is_scattered = end - start > 2 * BLOCK or self._read.get(storage, 0) > 2 * size + BLOCK
+        if is_scattered or storage in self._spooled:
+            return self._mapped(storage, start, end), 0
+        base = start - start % CHUNK
+        stop = max(base + BLOCK, end + -end % CHUNK)
+        window = bytearray(min(stop, size) - base)
+        # The last window's end is this one's start, and a compressed record cannot be read back.
+        kept = (
+            data[base - self._window[1] :] if held == storage and base >= self._window[1] else b""
+        )
+        window[: len(kept)] = kept[: len(window)]
+        reader = self._archive.reader
+        with about(self._archive.name):
+            record = reader.record(storage_record(storage))
+            reader.read_into(Piece(record, base + len(kept), memoryview(window)[len(kept) :]))
+        self._read[storage] = self._read.get(storage, 0) + len(window) - len(kept)
+        self._window = storage, base, window
+        return window, start - base
+
+    def _mapped(self, storage: int, start: int, end: int) -> Any:
+        """Each mapping is let go with its tile, and so are the pages that were touched."""
+        with about(self._archive.name):
+            self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
+            if storage not in self._spooled:
+                self._spooled[storage] = self._spool.seek(0, 2)
+                self._spool.writelines(self._archive.stream(storage_record(storage)))
+                self._spool.flush()
+            return np.memmap(self._spool, "u1", "r", self._spooled[storage] + start, end - start)
+
+    def close(self) -> None:
+        if self._spool:
+            self._spool.close()
+
+
+def _compare(sides: tuple[_Side, _Side], pair: Pair) -> str | None:
+    total = math.prod(pair.old.shape)
+    # A dimension that both expand only repeats what the others hold.
+    steps = zip(pair.old.shape, pair.old.stride, pair.new.stride, strict=True)
+    shape = tuple(size if one or other else 1 for size, one, other in steps)
+    pair = Pair(replace(pair.old, shape=shape), replace(pair.new, shape=shape))
+    spans = [span(shape, view.stride) for view in pair]
+    if math.prod(shape) <= _MOST_OVERLAP * max(spans):
+        return _tally(sides, pair).describe(total, total // math.prod(shape))
+    if pair.old.stride != pair.new.stride:
+        return "its elements overlap in another way"
+    under = Pair(*(replace(view, shape=(spans[0],), stride=(1,)) for view in pair))
+    return "the bytes under its overlapping elements differ" if _tally(sides, under).count else None
+
+
+def _tiles(pair: Pair) -> Iterator[Pair]:
+    """Halves the dimension that reaches furthest in either storage, until a tile is small."""
+    shape = pair.old.shape
+    if math.prod(shape) <= _TILE and all(
+        # A mapped tile costs a page for each run of elements; a small one cannot have many.
+        span(shape, view.stride) * ITEM_SIZES[view.dtype] <= 2 * BLOCK or math.prod(shape) <= 4096
+        for view in pair
+    ):
+        yield pair
+        return
+    dim = max(
+        range(len(shape)),
+        key=lambda d: (shape[d] - 1) * max(pair.old.stride[d], pair.new.stride[d]),
+    )
+    half = shape[dim] // 2
+    for first, count in ((0, half), (half, shape[dim] - half)):
+        part = (*shape[:dim], count, *shape[dim + 1 :])
+        halves = (replace(v, shape=part, offset=v.offset + first * v.stride[dim]) for v in pair)
+        yield from _tiles(Pair(*halves))
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.count = 0
+        self.largest = 0.0
+        self.moved = 0.0  # the square of the norm of the change
+        self.size = 0.0  # the square of the norm of the old tensor
+
+    def add(self, pair: Pair, one: Any, other: Any) -> None:
+        alike = len({(view.dtype, view.conjugate, view.negative) for view in pair}) == 1
+        before = numbers(one, pair.old)
+        self.size += 0.0 if before is None else float(np.vdot(before, before).real)
+        if alike and one.tobytes() == other.tobytes():
+            return
+        after = numbers(other, pair.new)
+        if before is None or after is None:
+            self.count += int((one != other).sum()) if alike else len(one)
+            self.largest = math.nan
+            return
+        differs = (
+            one != other if alike else (before != after) & ~(np.isnan(before) & np.isnan(after))
+        )
+        change = np.abs(after[differs] - before[differs])
+        self.count += len(change)
+        self.moved += float(change @ change)
+        self.largest = float(np.maximum(self.largest, change.max(initial=0.0)))
+
+    def describe(self, total: int, repeats: int) -> str | None:
+        if not self.count:
+            return None
+        text = f"{self.count * repeats:,} of {total:,} elements differ"
+        if math.isnan(self.largest):
+            return text
+        text += f", by at most {self.largest:.3g}"
+        if self.size > 0 and math.isfinite(self.moved + self.size):
+            text += f", {math.sqrt(self.moved / self.size):.3g} of its norm in all"
+        return text
+
+
+def _tally(sides: tuple[_Side, _Side], pair: Pair) -> _Tally:
+    tally = _Tally()
+    with np.errstate(all="ignore"):
+        for tile in _tiles(pair):
+            tally.add(tile, sides[0].elements(tile.old), sides[1].elements(tile.new))
+    return tally
