@@ -8,7 +8,7 @@ OTHERS := $(OTHER_TORCHES:%=.venv-%)
 # As pip does. Without bytecode, every import is slow and no timing is fair.
 export UV_COMPILE_BYTECODE := 1
 
-.PHONY: demo test lint versions bench fuzz
+.PHONY: demo test lint versions vision bench fuzz
 
 demo: .venv/.base
 	$(BIN)/python -m compileall -q src
@@ -30,6 +30,10 @@ versions: .venv/.dev $(OTHERS:%=%/.test)
 	set -e; for step in write read; do for env in .venv $(OTHERS); do \
 		$$env/bin/python -m tests.frozen.exchange $$step build/exchange; done; done
 
+# Scripted torchvision and timm models. torchvision needs the very torch that it was built for.
+vision: .venv-vision/.vision
+	.venv-vision/bin/pytest -n 2 tests/vision
+
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.run
 
@@ -46,6 +50,12 @@ fuzz: .venv/.dev
 
 .venv/.dev: .venv/.base
 	$(BIN)/uv pip install --python .venv --editable ".[dev]"
+	touch $@
+
+.venv-vision/.vision: .venv/.base
+	$(PYTHON) -m venv .venv-vision
+	.venv-vision/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1
+	$(BIN)/uv pip install --python .venv-vision "timm==1.*" --editable ".[test]"
 	touch $@
 
 .venv-%/.test: .venv/.base

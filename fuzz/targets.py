@@ -1,6 +1,6 @@
 """Each target makes a file of any bytes, mends its checksums, and reads it in every way.
 
-Nothing but a `CaskError` may come out.
+Nothing but a `CaskError` may come out. What loads is also called: see `calls.py`.
 """
 
 import contextlib
@@ -12,18 +12,22 @@ import struct
 import warnings
 from base64 import b64encode
 
+import torch
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 import torchcask
+from fuzz.calls import call_in_a_child
 from tests.cases import more_scripts, programs, scripts
 from tests.support.forging import packed, records_of
-from tests.support.small import mlp, saved
+from tests.support.small import mlp, saved, with_files
 from torchcask.cli.listing import listing
 from torchcask.cli.summary import summarize, summary_lines
 from torchcask.cli.view.drawings import drawings
 from torchcask.records.packed import FRAMINGS, MAGIC
 
 SEPARATOR = b"\xff\xfe\xfd\xfc"
+_FILES = {"labels.txt": "heron,otter", "empty": ""}
+_MLP_CALLS = [((torch.ones(3, 4),), {})]
 _EXPORTED = (
     "conjugate_view_buffer", "sparse_csr_buffer", "tensor_subclass_weight", "derived_dimensions",
     "special_float_arguments", "unbacked_nonzero", "refuses_the_untraced_branch",
@@ -37,24 +41,26 @@ _SCRIPTED = (
 )  # fmt: skip
 
 
-def read(file, load=True):
+def read(file, calls=None):
+    """With `calls`, it also loads the file and makes them."""
     data = file.getvalue()
     with contextlib.suppress(torchcask.CaskError), torchcask.open(file) as archive:
         list(summary_lines(summarize(archive), all_weights=True))
         archive.verify()
+        dict(archive.files)
         for name, program in archive.programs.items():
             list(listing(name, program, archive.details(name)))
             list(drawings(archive, name))
     loaders = torchcask.load_exported, functools.partial(torchcask.load, restore_shapes=True)
-    for loader in loaders if load else ():
+    for loader in loaders if calls else ():
         with contextlib.suppress(torchcask.CaskError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            loader(io.BytesIO(data))
+            call_in_a_child(loader(io.BytesIO(data), allow=programs.NAMESPACES), calls)
 
 
 def record_file(data):
     """A cask or a bare message: as it is, with its footer mended, and with its index mended too."""
-    read(io.BytesIO(data), load=False)
+    read(io.BytesIO(data), _MLP_CALLS)
     framing = FRAMINGS["protobuf" if data.startswith(b"\x08") else "cask"]
     start = max(data.rfind(b'[["storages'), data.rfind(b'[["frames'))
     if start < 0:
@@ -70,7 +76,7 @@ def record_file(data):
     for index in indexes:
         head = body + framing.before_index(len(index))
         footer = struct.pack("<QQ8s8s", len(head), len(index), xxh3_64_digest(index), MAGIC)
-        read(io.BytesIO(head + index + framing.wrap_footer(footer)), load=False)
+        read(io.BytesIO(head + index + framing.wrap_footer(footer)), _MLP_CALLS)
 
 
 def zip_index(data):
@@ -78,37 +84,38 @@ def zip_index(data):
         return match[1] + xxh3_64_hexdigest(match[3]).encode() + match[2] + match[3] + b"}"
 
     listing = rb'("checksum":")\w{16}(","records":)(.*\]\])\}'
-    read(io.BytesIO(re.sub(listing, mended, data, flags=re.DOTALL)), load=False)
+    read(io.BytesIO(re.sub(listing, mended, data, flags=re.DOTALL)), _MLP_CALLS)
 
 
 @functools.cache
 def _originals(encoding):
     built = [programs.CASES[name]() for name in _EXPORTED]
     built += [(scripts.CASES | more_scripts.CASES)[name]() for name in _SCRIPTED]
-    return [records_of(saved(program, encoding=encoding)) for program, _ in built]
+    found = [(records_of(saved(program, encoding=encoding)), calls) for program, calls in built]
+    return [*found, (records_of(with_files(mlp(), _FILES, encoding=encoding)), _MLP_CALLS)]
 
 
 def _is_metadata(name):
-    return not name.startswith("storages/")
+    return not name.startswith(("storages/", "files/"))
 
 
 def _metadata(encoding, data):
     """The number of an original, and then the records to take the place of its metadata."""
     number, *parts = data.split(SEPARATOR)
     originals = _originals(encoding)
-    records = originals[sum(number) % len(originals)]
-    read(packed(records | dict(zip(filter(_is_metadata, records), parts, strict=False))))
+    records, calls = originals[sum(number) % len(originals)]
+    read(packed(records | dict(zip(filter(_is_metadata, records), parts, strict=False))), calls)
 
 
 def _metadata_seeds(encoding):
     return [
         SEPARATOR.join([bytes([at]), *(v for k, v in records.items() if _is_metadata(k))])
-        for at, records in enumerate(_originals(encoding))
+        for at, (records, _) in enumerate(_originals(encoding))
     ]
 
 
 def _file_seeds(*layouts):
-    return [saved(mlp(), layout=layout) for layout in layouts]
+    return [with_files(mlp(), _FILES, layout=layout) for layout in layouts]
 
 
 # Name -> (the target, what makes its seeds).

@@ -3,12 +3,9 @@
 For scale: the largest record of SmolLM2-135M, with 30 layers, is 0.23 MB and has 28,000 values.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
 
 from torchcask.errors import LimitError
-
-T = TypeVar("T")
 
 # Any record that is not a storage, and the index.
 MAX_METADATA_BYTES = 128 << 20
@@ -58,10 +55,10 @@ def check_limit(what: str, found: int, limit: int) -> None:
         )
 
 
-def limited_text(what: str, items: Iterable[T], length: Callable[[Any], int] = len) -> Iterator[T]:
-    """Passes the items on, until their text is past the limit."""
+def limited_text(what: str, lines: Iterable[str]) -> Iterator[str]:
+    """Passes the lines on, until they are past the limit."""
     total = 0
-    for item in items:
-        total += length(item)
+    for line in lines:
+        total += len(line)
         check_limit(f"the length of {what}", total, MAX_TEXT_LENGTH)
-        yield item
+        yield line

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import zipfile
 
 import pytest
@@ -12,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 import torchcask
 from tests.cases.programs import CASES
 from tests.support.forging import forged, packed, records_of, renamed, setting
-from tests.support.processes import python
+from tests.support.processes import command, python
 from tests.support.small import both, export, mlp, saved
 from torchcask import limits
 from torchcask.operators.policy import TORCH_NAMESPACES, is_listed
@@ -45,7 +46,7 @@ def calling(name, schema, *args):
         "symm_mem::one_shot_all_reduce", "profiler::_record_function_enter",
         "inductor::resize_storage_bytes_", "aten::_nested_view_from_buffer", "higher_order::print",
         "higher_order::invoke_leaf_function", "python::eval", "python::getattr", "torch::load",
-        "aten::relu from_file", "autograd_function::os:system",
+        "aten::hash", "aten::_nested_view_from_jagged", "aten::relu from_file", "autograd_function::os:system",
     ],
 )  # fmt: skip
 def test_operators_that_reach_outside_are_forbidden(load, name):
@@ -71,17 +72,26 @@ def write(x: torch.Tensor, paths: str) -> torch.Tensor:
     return x + len(paths)
 
 
+@torch.library.custom_op("test_strangers::release", mutates_args=())
+def release(x: torch.Tensor, address: int) -> torch.Tensor:
+    return x.clone()
+
+
 write.register_fake(lambda x, paths: torch.empty_like(x))
+release.register_fake(lambda x, address: torch.empty_like(x))
 
 
 @each_loader
-def test_another_packages_operator_that_takes_a_string_needs_allow(load):
-    data = saved(export(lambda self, x: write(x, "ab"), X))
+def test_another_packages_operators_need_the_option_that_the_message_gives(load):
+    data = saved(export(lambda self, x: release(write(x, "ab"), 64), X))
+    option = ["test_strangers::release", "test_strangers::write"]
     lying = forged(data, program=setting("operators", 0, 1, to=None))
     for file in (io.BytesIO(data), lying):
-        with pytest.raises(torchcask.ForbiddenError, match="takes a string"):
+        with pytest.raises(torchcask.ForbiddenError, match=re.escape(f"allow={option}")):
             load(file, allow=["test_stranger", "aten"])
-    for allow in ("test_strangers", ["test_strangers::write"]):
+    with pytest.raises(torchcask.ForbiddenError, match="node 'release'"):
+        load(io.BytesIO(data), allow=["test_strangers::write"])
+    for allow in ("test_strangers", option):
         assert torch.equal(load(io.BytesIO(data), allow=allow)(X), X + 2)
 
 
@@ -181,7 +191,8 @@ def test_every_sparse_index_is_checked(load, name, index):
     ],
 )
 def test_no_weight_replaces_an_attribute_of_a_module(load, name):
-    with pytest.raises(torchcask.CaskError):
+    error = torchcask.InvalidError if name in ("0", "a..b") else torchcask.ForbiddenError
+    with pytest.raises(error):
         load(renamed(mlp(), "0.weight", name))
 
 
@@ -247,11 +258,11 @@ def _strings(value, found):
 
 def test_a_context_can_hold_only_passive_dataclasses():
     data = saved(CASES["tensor_subclass_weight"]()[0])
-    for context in (
-        ["global", "os", "system"],
-        ["dataclass", ["global", "subprocess", "Popen"], [], []],
+    for context, error in (
+        (["global", "os", "system"], torchcask.UnknownClassError),
+        (["dataclass", ["global", "subprocess", "Popen"], [], []], torchcask.InvalidError),
     ):
-        with pytest.raises(torchcask.CaskError, match="class"):
+        with pytest.raises(error, match="class"):
             torchcask.load(forged(data, manifest=setting("tensors", 2, 0, 7, to=context)))
 
 
@@ -271,7 +282,7 @@ def test_no_record_leaves_its_folder(path, place):
 
 
 def test_messages_carry_no_control_characters():
-    with pytest.raises(torchcask.CaskError) as caught:
+    with pytest.raises(torchcask.InvalidError) as caught:
         torchcask.load(calling("aten::relu", "aten::relu(Tensor \x1b[2J\n) -> Tensor"))
     assert str(caught.value).isprintable()
 
@@ -291,6 +302,19 @@ def with_record(name, data):
     return packed({**records_of(saved(mlp())), name: data})
 
 
+def with_size(expression):
+    return forged(mlp(), program=setting("ranges", to=[[expression, 0, 5]]))
+
+
+def add_deep_names(manifest):
+    manifest["weights"] += [[f"m{n}{'.a' * 250}.w", "parameter", 1] for n in range(4000)]
+
+
+def keyed(length, leaves):
+    inner = {"kind": "list", "children": [{}] * leaves}
+    return {"kind": "dict", "keys": [["str", "k" * length]], "children": [inner]}
+
+
 PAST_A_LIMIT = {
     "argument": lambda: calling("python::neg", None, nested(100, lambda v: ["list", [v]], 1)),
     "json": lambda: with_record("programs/0.json", b'{"guards":[' + b'["call","neg",[' * 10**6),
@@ -303,6 +327,21 @@ PAST_A_LIMIT = {
     ),
     "power": lambda: forged(
         mlp(), program=setting("guards", to=[nested(5, lambda v: ["call", "pow", [v, 99]], 9)])
+    ),
+    "exponent": lambda: with_size(["call", "pow", [3, ["call", "add", [10**9, 1]]]]),
+    "symbolic exponent": lambda: with_size(["call", "pow", [3, ["call", "max", [10**9, "s0"]]]]),
+    "shift": lambda: with_size(["call", "lshift", [1, 10**12]]),
+    "product of sums": lambda: with_size(
+        ["call", "mul", [["call", "add", [f"s{n}", 1]] for n in range(40)]]
+    ),
+    "submodules": lambda: forged(mlp(), manifest=add_deep_names),
+    "long key": lambda: forged(mlp(), program=setting("convention", "outputs", to=keyed(10**5, 1))),
+    "many keys": lambda: forged(
+        mlp(), program=setting("convention", "outputs", to=keyed(4000, 10**4))
+    ),
+    "stacks": lambda: forged(
+        mlp(),
+        details=setting("sources", to=[[None, "f" * 10**6, 1, "g"], *[[0, "f", 1, "g"]] * 99]),
     ),
     "name": lambda: renamed(mlp(), "0.weight", "a." * 300 + "b"),
     "rank": lambda: forged(mlp(), manifest=setting("tensors", 0, 0, 2, to=[1] * 100)),
@@ -327,6 +366,21 @@ def test_past_a_limit_a_file_is_refused_in_little_memory(tmp_path):
     assert python(code, tmp_path, *PAST_A_LIMIT, "lying").split() == ["LimitError"] * len(
         PAST_A_LIMIT
     ) + ["DamagedError", "True"]
+
+
+def test_a_listing_or_drawing_that_repeats_one_long_type_is_refused(tmp_path):
+    def repeat_node(program):
+        program["graph"]["nodes"] += [[f"n{at}", 1, ["linear"]] for at in range(5000)]
+
+    def describe_them(details):
+        size = ["call", "max", [10**17] * 1000]
+        details["types"].append(["tensor", "float32", [size], [1]])
+        details["graphs"][0]["notes"][-1:-1] = [[len(details["types"]) - 1]] * 5000
+
+    data = forged(mlp(), program=repeat_node, details=describe_them).getvalue()
+    (tmp_path / "m").write_bytes(data)
+    for line in (["inspect", "m", "--graph"], ["view", "m", "--output", "m.html"]):
+        assert "past the limit" in command(*line, cwd=tmp_path).stderr
 
 
 def test_save_applies_the_limits_too():

@@ -20,6 +20,8 @@ from torch.export import Dim
 
 CASES: dict[str, Callable] = {}
 _MADE: dict[str, object] = {}
+# Those of the cases' own operators, which a load must allow.
+NAMESPACES = ["case_nested_numbers", "case_mixed_returns", "case_functionalized", "case_effects"]
 
 
 def case(build: Callable) -> Callable:

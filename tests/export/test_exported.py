@@ -221,8 +221,13 @@ def test_deserialize_refuses_the_wrong_or_damaged_parts():
     program, state = torchcask.serialize(mlp())
     with pytest.raises(torchcask.InvalidError, match=r"0\.weight"):
         torchcask.deserialize(program, torchcask.serialize(mlp(width=5))[1])
-    for parts in ((program[:-1], state), (program, state[:-1]), (state, program), (None, None)):
-        with pytest.raises(torchcask.CaskError):
+    for parts, error in (
+        ((program[:-1], state), torchcask.InvalidError),
+        ((program, state[:-1]), torchcask.DamagedError),
+        ((state, program), torchcask.ForeignFileError),
+        ((None, None), torchcask.UsageError),
+    ):
+        with pytest.raises(error):
             torchcask.deserialize(*parts)
 
 
@@ -267,7 +272,8 @@ def test_what_is_not_a_program_is_refused_with_the_way_out(program):
 
 @pytest.mark.parametrize("name", ["train", "state_dict", "a b", 3, "__init__"])
 def test_a_program_cannot_take_a_name_that_a_module_needs(name):
-    with pytest.raises(torchcask.CaskError, match=str(name)):
+    error = torchcask.UsageError if name in ("a b", 3) else torchcask.ForbiddenError
+    with pytest.raises(error, match=str(name)):
         saved({name: mlp()})
 
 

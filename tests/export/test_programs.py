@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torchcask
-from tests.cases.programs import CASES
+from tests.cases.programs import CASES, NAMESPACES
 from tests.support.processes import python
 from tests.support.small import saved
 from tests.support.snapshots import behaviour, properties
@@ -32,18 +32,18 @@ def test_program_comes_back_exactly(name):
     data, message = saved(ep), saved(ep, layout="protobuf")
     onnx.checker.check_model(message)
     for stored in (data, message):
-        loaded = torchcask.load_exported(io.BytesIO(stored))
+        loaded = torchcask.load_exported(io.BytesIO(stored), allow=NAMESPACES)
         assert properties(loaded) == kept
         assert saved(loaded) == data
         assert observe(loaded.module()) == want
-        assert observe(torchcask.load(io.BytesIO(stored))) == want
+        assert observe(torchcask.load(io.BytesIO(stored), allow=NAMESPACES)) == want
     one, other = (torchcask.open(io.BytesIO(stored)).contents() for stored in (data, message))
     assert encode((one.manifest, one.programs, one.details), "") == encode(
         (other.manifest, other.programs, other.details), ""
     )
     program, state = torchcask.serialize(ep)
     assert "aten" in json.loads(program)["opset_version"]
-    assert observe(torchcask.deserialize(program, state).module()) == want
+    assert observe(torchcask.deserialize(program, state, allow=NAMESPACES).module()) == want
 
 
 # These need a class or an operator that only their source defines.

@@ -3,7 +3,6 @@
 python -m tests.frozen.exchange write|read FOLDER
 """
 
-import contextlib
 import copy
 import io
 import logging
@@ -21,7 +20,15 @@ from tests.cases import more_scripts, programs, scripts
 SCRIPTS = scripts.CASES | more_scripts.CASES
 
 
-def results(module, calls):
+# How torch's own modules refuse a call that breaks a guard or a script's `assert`.
+THEIR_REFUSALS = (AssertionError, RuntimeError, ValueError, torch.jit.Error)
+
+
+def load(source):
+    return torchcask.load(source, allow=programs.NAMESPACES)
+
+
+def results(module, calls, refusals=(torchcask.InputError, RuntimeError, torch.jit.Error)):
     """The flat results of each call, or None where it is refused."""
     found = []
     for first, second in copy.deepcopy(calls):
@@ -32,7 +39,7 @@ def results(module, calls):
                 if isinstance(first, str)
                 else module(*first, **second)
             )
-        except Exception:
+        except refusals:
             found.append(None)
         else:
             leaves = pytree.tree_leaves(pytree.tree_map_only(float, torch.tensor, result))
@@ -40,17 +47,26 @@ def results(module, calls):
     return found
 
 
+def pt2_of(program):
+    """None where torch cannot read back what it writes."""
+    try:
+        torch.export.save(program, file := io.BytesIO())
+        torch.export.load(io.BytesIO(file.getvalue()))
+    except Exception:
+        return None
+    return file.getvalue()
+
+
 def write(folder):
     folder.mkdir(parents=True)
     for name, build in (programs.CASES | SCRIPTS).items():
         program, calls = build()
         torchcask.save(program, folder / f"{name}.cask")
-        with contextlib.suppress(Exception):  # torch's own format does not hold them all
-            if name not in SCRIPTS:
-                torch.export.save(program, file := io.BytesIO())
-                torchcask.convert(io.BytesIO(file.getvalue()), folder / f"{name}.own", trust=True)
-                (folder / f"{name}.pt2").write_bytes(file.getvalue())
-        torch.save(results(program if name in SCRIPTS else program.module(), calls), folder / name)
+        if name not in SCRIPTS and (theirs := pt2_of(program)):
+            (folder / f"{name}.pt2").write_bytes(theirs)
+            torchcask.convert(io.BytesIO(theirs), folder / f"{name}.own", trust=True)
+        module = program if name in SCRIPTS else program.module()
+        torch.save(results(module, calls, THEIR_REFUSALS), folder / name)
     print(f"torch {folder.name} wrote {len(list(folder.glob('*.cask')))} programs")
 
 
@@ -76,13 +92,14 @@ def read(folder):
             with pytest.raises(torchcask.VersionError, match=r"_upsample.*does not have it"):
                 torchcask.load(path)
             continue
-        assert_alike(results(torchcask.load(path), calls), expected, path)
+        assert_alike(results(load(path), calls), expected, path)
         if name not in SCRIPTS:
-            assert_alike(results(torchcask.load_exported(path).module(), calls), expected, path)
+            program = torchcask.load_exported(path, allow=programs.NAMESPACES)
+            assert_alike(results(program.module(), calls), expected, path)
         if (theirs := path.with_suffix(".pt2")).exists():
             torchcask.convert(theirs, file := io.BytesIO(), trust=True)
-            own = results(torchcask.load(path.with_suffix(".own")), calls)
-            assert_alike(results(torchcask.load(io.BytesIO(file.getvalue())), calls), own, theirs)
+            own = results(load(path.with_suffix(".own")), calls)
+            assert_alike(results(load(io.BytesIO(file.getvalue())), calls), own, theirs)
             converted += 1
     assert converted > 40
     print(f"torch {torch.__version__} read all of {folder.name}'s, and converted {converted} .pt2s")
@@ -90,6 +107,7 @@ def read(folder):
 
 def main(step, root):
     warnings.simplefilter("ignore")
+    warnings.simplefilter("error", torchcask.CaskWarning)
     logging.disable()
     own = Path(root, torch.__version__)
     if step == "write":

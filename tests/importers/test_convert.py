@@ -63,8 +63,9 @@ def test_a_pt2_that_torch_reads_back_converts(name):
         with pytest.raises(torchcask.ForbiddenError, match=r"weight 'w'.*--trust"):
             converted(data)
     ours = converted(data, trust=has_pickles)
-    assert observe(torchcask.load(io.BytesIO(ours))) == want
-    assert observe(torchcask.load_exported(io.BytesIO(ours)).module()) == want
+    allow = programs.NAMESPACES
+    assert observe(torchcask.load(io.BytesIO(ours), allow=allow)) == want
+    assert observe(torchcask.load_exported(io.BytesIO(ours), allow=allow).module()) == want
     if "unbacked" in name or "dimensions" in name:
         assert (
             observe(torchcask.load_exported(io.BytesIO(ours)).run_decompositions().module()) == want

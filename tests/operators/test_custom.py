@@ -25,7 +25,7 @@ scale.register_fake(lambda x, gain: torch.empty_like(x))
 
 def test_a_missing_operator_is_named_before_any_weight_is_read(path):
     ep = export(lambda self, x: scale(x * self.w, 2.0), X, w=torch.nn.Parameter(X))
-    assert [module(X).tolist() for module in both(ep)] == [[0, 2, 8, 18]] * 2
+    assert [module(X).tolist() for module in both(ep, allow="test_custom")] == [[0, 2, 8, 18]] * 2
     damaged = bytearray(saved(ep))
     damaged[64] ^= 1
     path.write_bytes(damaged)

@@ -45,13 +45,14 @@ def drifted(old, new, function, call=lambda op, x: op(x), scripted=False, **opti
 
 
 def results(data, **options):
+    options["allow"] = [library.ns for library in LIBRARIES]
     found = [torchcask.load(io.BytesIO(data), **options)(X)]
     if torchcask.open(io.BytesIO(data)).manifest.programs[0].kind == "export":
         ep = torchcask.load_exported(io.BytesIO(data), **options)
         found += [
             ep.module()(X),
             ep.run_decompositions().module()(X),
-            torchcask.load(io.BytesIO(saved(ep)))(X),
+            torchcask.load(io.BytesIO(saved(ep)), allow=options["allow"])(X),
         ]
     assert all(torch.equal(each, found[0]) for each in found)
     return found[0]

@@ -16,6 +16,10 @@ import torchcask
 from tests.support.small import LAYOUTS, mlp, saved, trace
 from tests.support.snapshots import frozen
 
+# What a changed byte can look like: in the magic, another kind of file; in the version, a newer
+# one; and in a zip's own fields, encryption or a vast member.
+DAMAGE = (torchcask.DamagedError, torchcask.ForeignFileError, torchcask.VersionError)
+ZIP_DAMAGE = (*DAMAGE, torchcask.AccessError, torchcask.LimitError)
 X = torch.ones(2, 4)
 
 
@@ -53,13 +57,14 @@ def test_bit_flips_truncations_and_additions(path, layout):
                 else data[: at + 1] + bytes([chance.randrange(256)]) + data[at + 1 :]
             )
         file.write_bytes(data)
+        errors = ZIP_DAMAGE if layout.startswith("zip") else DAMAGE
         try:
             assert frozen(torchcask.load(path, mmap=trial % 2 == 0)(X)) == result
-        except torchcask.CaskError as error:
+        except errors as error:
             assert str(error).startswith(str(path))
         try:
             torchcask.open(path).verify()
-        except torchcask.CaskError:
+        except errors:
             pass
         else:  # a zip has fields of its own, such as dates, that mean nothing to us
             assert layout.startswith("zip")
@@ -71,7 +76,7 @@ def test_bit_flips_truncations_and_additions(path, layout):
 def test_verify_covers_every_byte(layout):
     data = saved(torch.export.export(nn.PReLU(), (X,)), layout=layout)
     for at in range(len(data)):
-        with pytest.raises(torchcask.CaskError):
+        with pytest.raises(DAMAGE):
             torchcask.open(
                 io.BytesIO(data[:at] + bytes([data[at] ^ 0x20]) + data[at + 1 :])
             ).verify()
@@ -124,22 +129,24 @@ def written_by(writer, value):
 )
 def test_a_wrong_file_is_named_for_what_it_is(path, make, named):
     path.write_bytes(make())
-    with pytest.raises(torchcask.CaskError, match=rf"model\.cask: .*{named}"):
+    is_ours = named in ("text-mode", "cut short")
+    error = torchcask.DamagedError if is_ours else torchcask.ForeignFileError
+    with pytest.raises(error, match=rf"model\.cask: .*{named}"):
         torchcask.load(path)
 
 
 def test_what_is_no_file_at_all(tmp_path):
     torchcask.save(mlp(), just_written := io.BytesIO())
-    for src, message in [
-        (just_written, "Rewind"),
-        (tmp_path / "absent", "No such file"),
-        (tmp_path, "folder without"),
-        (io.StringIO(), "'rb'"),
-        (3, "not int"),
-        (saved(mlp()), "BytesIO"),
-        ("", "not a path"),
+    for src, error, message in [
+        (just_written, torchcask.UsageError, "Rewind"),
+        (tmp_path / "absent", torchcask.AccessError, "No such file"),
+        (tmp_path, torchcask.ForeignFileError, "folder without"),
+        (io.StringIO(), torchcask.UsageError, "'rb'"),
+        (3, torchcask.UsageError, "not int"),
+        (saved(mlp()), torchcask.UsageError, "BytesIO"),
+        ("", torchcask.UsageError, "not a path"),
     ]:
-        with pytest.raises(torchcask.CaskError, match=message):
+        with pytest.raises(error, match=message):
             torchcask.open(src)
 
 

@@ -186,18 +186,21 @@ def test_a_directory_save_touches_only_its_own_files(tmp_path):
 
 def test_a_wrong_destination_is_refused_and_unharmed(path, tmp_path):
     path.write_bytes(b"mine")
-    for dest, options in [
-        (tmp_path, {}),
-        (path, {"layout": "directory"}),
-        (tmp_path / "no" / "such", {}),
-        (io.StringIO(), {}),
-        (path, {"layout": "tar"}),
-        (path, {"layout": "protobuf", "encoding": "json"}),
-        (io.BytesIO(), {"layout": "directory"}),
-        (path, {"opset_version": 3}),
-        (path, {"metadata": {"a": "\ud800"}}),
+    for dest, options, error in [
+        (tmp_path, {}, torchcask.AccessError),
+        (path, {"layout": "directory"}, torchcask.AccessError),
+        (tmp_path / "no" / "such", {}, torchcask.AccessError),
+        (io.StringIO(), {}, torchcask.UsageError),
+        (path, {"layout": "tar"}, torchcask.UsageError),
+        (path, {"layout": "protobuf", "encoding": "json"}, torchcask.UsageError),
+        (io.BytesIO(), {"layout": "directory"}, torchcask.UsageError),
+        (path, {"opset_version": 3}, torchcask.UsageError),
+        (path, {"metadata": {"a": "\ud800"}}, torchcask.UnsupportedError),
+        (tmp_path / "a.onnx", {}, torchcask.UsageError),
+        (tmp_path / "a.PT2", {}, torchcask.UsageError),
+        (tmp_path / "a.safetensors", {"layout": "cask"}, torchcask.UsageError),
     ]:
-        with pytest.raises(torchcask.CaskError):
+        with pytest.raises(error):
             torchcask.save(mlp(), dest, **options)
     assert snapshot(tmp_path) == {path.name: b"mine"}
 

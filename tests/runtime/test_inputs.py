@@ -30,7 +30,7 @@ def module():
     return loaded(ep)
 
 
-GOOD = {"x": X, "extras": {"gain": [torch.ones(())]}, "mask": MASK}
+GOOD = {"x": X, "extras": {"gain": [torch.ones(())]}, "mask": MASK, "use_cache": False}
 
 
 @pytest.mark.parametrize(
@@ -61,16 +61,26 @@ def test_a_wrong_input_is_named(module, change, message):
         module(**{**GOOD, **change})
 
 
-def test_arguments_bind_as_in_python_and_constants_may_be_left_out(module):
+def test_arguments_bind_as_in_python_and_none_may_be_left_out(module):
     want = module(X, GOOD["extras"], mask=MASK, use_cache=False)
     assert torch.equal(module(**GOOD), want)
     for args, kwargs, message in [
         ((X,), GOOD, "'x' is given twice"),
         ((X, GOOD["extras"]), {}, "'mask' is missing"),
+        ((X, GOOD["extras"]), {"mask": MASK}, "'use_cache' is missing.*Pass use_cache=False"),
+        ((X, GOOD["extras"]), {"msak": MASK}, "'msak' is unknown"),
         ((X, GOOD["extras"], MASK), {}, "3 positional arguments"),
     ]:
         with pytest.raises(torchcask.InputError, match=message):
             module(*args, **kwargs)
+
+
+@pytest.mark.parametrize("value", [5.0, None, (), {"gain": [2]}])
+def test_an_omitted_constant_does_not_take_its_value_at_export(value):
+    for module in both(export(lambda self, x, option=1.0: x * 2, X, value)):
+        with pytest.raises(torchcask.InputError) as caught:
+            module(X)
+        assert f"Pass option={value!r}" in str(caught.value)
 
 
 def test_sizes_0_and_1_pass_where_a_range_starts_at_2():

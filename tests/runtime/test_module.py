@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchcask
-from tests.cases.programs import CASES
+from tests.cases.programs import CASES, NAMESPACES
 from tests.support.processes import python
 from tests.support.small import export, loaded, mlp, saved
 from tests.support.snapshots import frozen
@@ -186,7 +186,8 @@ def test_functional_call_sees_the_replaced_weights():
 def test_compile_with_a_full_graph(name):
     torch.compiler.reset()
     ep, calls = CASES[name]()
-    module, compiled = loaded(ep), torch.compile(loaded(ep), backend="eager", fullgraph=True)
+    module = loaded(ep, allow=NAMESPACES)
+    compiled = torch.compile(loaded(ep, allow=NAMESPACES), backend="eager", fullgraph=True)
     for call in calls:
         results = [
             frozen(m(*args, **kwargs))
@@ -269,8 +270,9 @@ def test_eval_and_train_say_what_is_baked_in(name):
         nn.Sequential(live).eval()
     assert live.train() is live
     assert off.eval() is off
-    with pytest.warns(torchcask.CaskWarning, match=name):
-        assert off.train().training
+    with pytest.raises(torchcask.UnsupportedError, match=f"train.*node '{name}'"):
+        off.train()
+    assert (live.training, off.training) == (True, False)
 
 
 def test_eval_finds_dropout_in_attention_and_in_lowered_graphs():

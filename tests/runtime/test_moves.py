@@ -139,12 +139,12 @@ def test_narrowing_matches_the_eager_model():
             "node 'masked_fill'",
         ),
         (lambda self, x: x * self.w - 1_000_000, "node 'sub'"),
-        (lambda self, x: x * self.w + self.far, "constant 'far'"),
+        (lambda self, x: x * self.w + x.new_tensor([0.1]), "constant 'lifted_tensor_0'"),
         (lambda self, x: (x * self.w).view(torch.int32), "node 'view'"),
     ],
 )
 def test_narrowing_is_refused_where_it_would_be_wrong(forward, named):
-    ep = export(forward, X, w=nn.Parameter(torch.ones(4)), far=torch.tensor(1e9))
+    ep = export(forward, X, w=nn.Parameter(torch.ones(4)))
     module = loaded(ep)
     for attempt in (module.half, lambda: loaded(ep, dtype=torch.float16)):
         with pytest.raises(torchcask.UnsupportedError, match=named):

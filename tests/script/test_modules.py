@@ -83,9 +83,9 @@ def test_a_fault_in_the_shapes_stops_only_a_load_that_asks_for_them():
     damaged = bytearray(data)
     damaged[data.index(b'"shapes"')] ^= 1
     nonsense = packed({**records_of(data), "details/0.json": b"[]"}).getvalue()
-    for stored in (damaged, nonsense):
+    for stored, error in ((damaged, torchcask.DamagedError), (nonsense, torchcask.InvalidError)):
         assert torchcask.load(io.BytesIO(stored))(X).shape == (3, 2)
-        with pytest.raises(torchcask.CaskError, match="details/0"):
+        with pytest.raises(error, match="details/0"):
             torchcask.load(io.BytesIO(stored), restore_shapes=True)
 
 

@@ -39,6 +39,13 @@ def saved(program, **options):
     return file.getvalue()
 
 
+def with_files(program, files, **options):
+    """The bytes of a file with attachments, which come by way of a .pt2."""
+    torch.export.save(program, theirs := io.BytesIO(), extra_files=files)
+    torchcask.convert(io.BytesIO(theirs.getvalue()), ours := io.BytesIO(), **options)
+    return ours.getvalue()
+
+
 def loaded(program, **options):
     return torchcask.load(io.BytesIO(saved(program)), **options)
 

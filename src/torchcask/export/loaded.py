@@ -68,8 +68,7 @@ def name_sources(ep: ExportedProgram) -> None:
             ]
         for size, where in found:
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
-                sources = size.node.shape_env.var_to_sources
-                sources[size.node.expr] = sources.get(size.node.expr) or [where]
+                size.node.shape_env.var_to_sources.setdefault(size.node.expr, [where])
 
 
 class _Guards(torch.nn.Module):

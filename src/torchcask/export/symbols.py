@@ -162,7 +162,6 @@ class SymbolDecoder:
                 hint = decode_float(stored.hint) if isinstance(stored.hint, Float) else stored.hint
                 self._hints[name] = hint
                 compat.symbol_hints(env)[symbol] = sympy.sympify(hint)
-                env.var_to_sources[symbol] = []
         for prefix, counter in (
             ("u", "unbacked_symint_counter"),
             ("zuf", "unbacked_symfloat_counter"),

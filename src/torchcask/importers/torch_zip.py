@@ -20,7 +20,7 @@ _EXTRA = "extra/"
 # What says only how the zip was written; and example inputs and source text, which we never keep.
 _NOT_WORTH_A_WARNING = re.compile(
     r"archive_format|archive_version|byteorder|version|\.data/(version|serialization_id)"
-    r"|data/sample_inputs/.*|code/.*\.debug_pkl"
+    r"|(data/sample_inputs|traced_inputs)/.*|code/.*\.debug_pkl"
 )
 
 

@@ -21,6 +21,6 @@ def import_advice(namespace: str) -> str:
     if module := _MODULES.get(namespace):
         return f"Run `import {module}` first (with the command, --import {module})."
     return (
-        f"Import the package that defines the namespace {namespace[:200]!r} first (with the "
-        "command, --import MODULE), or register a handler for it."
+        "Import the package that defines it first (with the command, --import MODULE), or register "
+        f"a handler for {namespace[:200]!r}."
     )

@@ -39,7 +39,8 @@ GENERIC: dict[str | None, Callable[..., Any]] = {
 }
 _STATE: Any = torch.jit._state
 _TREES = C._jit_tree_views
-_NOWHERE = _TREES.SourceRangeFactory(" ", None, 0, 0).make_raw_range(0, 0)
+# The interpreter misreads the arguments of a warning whose source range has no file name.
+_NOWHERE = _TREES.SourceRangeFactory(" ", "<torchcask>", 1, 0).make_raw_range(0, 0)
 # Far above the numbers that torch gives its own types of one name.
 _NUMBERS = itertools.count(10**9)
 _LOCK = threading.Lock()

@@ -1,7 +1,7 @@
 """The `ScriptModule` that `load` returns. What it cannot honour, it refuses with a `CaskError`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -27,7 +27,8 @@ class LoadedScriptModule(RecursiveScriptModule):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """What `to`, `float`, `cuda` and the like all call."""
-        for weight in _frozen_weights(self):
+        modules = list(self.modules()) if recurse else [self]
+        for weight in (weight for module in modules for weight in _frozen_weights(module)):
             probe = torch.empty(0, dtype=weight.dtype, device=weight.device)
             converted = fn(probe)
             if converted.dtype != probe.dtype:
@@ -40,12 +41,15 @@ class LoadedScriptModule(RecursiveScriptModule):
                     "the module is frozen: its weights are constants in its graphs. Load it with "
                     f"device={str(converted.device)!r}."
                 )
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for module in modules:
+            nn.Module._apply(module, fn, recurse=False)
+        return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch keeps a name that the type lacks on the Python side, where no graph reads it.
         if not (self._c.hasattr(name) or name == "training"):
             check_new_attribute(name, value, is_root=vars(self).get("_torchcask_is_root", False))
+        _check_untying(self, name)
         with _refusing(f"take this value for {name!r}"):
             super().__setattr__(name, value)
 
@@ -65,19 +69,53 @@ class LoadedScriptModule(RecursiveScriptModule):
         with _refusing(f"take the buffer {name!r}"):
             super().register_buffer(name, tensor, persistent)
 
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        for module in self.modules() if assign else ():  # before any weight has changed
+            for name in vars(module).get("_torchcask_ties", ()):
+                _check_untying(module, name)
+        return super().load_state_dict(state_dict, strict, assign)
+
     def __copy__(self) -> "LoadedScriptModule":
         return adopt(super().__copy__())
 
     def __deepcopy__(self, memo: dict[int, Any] | None) -> "LoadedScriptModule":
-        return adopt(super().__deepcopy__(memo))
+        # torch's copy of a parameter is a result computed from it, which no optimizer takes.
+        with torch.no_grad():
+            twin = adopt(super().__deepcopy__(memo))
+        copies: dict[int, nn.Parameter] = {}
+        for old, new in zip(self.modules(), twin.modules(), strict=True):
+            for name, parameter in old.named_parameters(recurse=False, remove_duplicate=False):
+                copy = nn.Parameter(getattr(new, name), parameter.requires_grad)
+                new._c.setattr(name, copies.setdefault(id(parameter), copy))
+        return twin
 
 
 def adopt(root: Any) -> LoadedScriptModule:
     """Makes torch's wrappers of a tree of modules ours."""
+    holders: dict[int, list[tuple[Any, str]]] = {}  # of each weight, by the tensor's address
     for module in root.modules():
         object.__setattr__(module, "__class__", LoadedScriptModule)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            holders.setdefault(tensor._cdata, []).append((module, name))
+    for tie in (found for found in holders.values() if len(found) > 1):
+        native = [(module._c, name) for module, name in tie]
+        for module, name in tie:
+            vars(module).setdefault("_torchcask_ties", {})[name] = native
     vars(root)["_torchcask_is_root"] = True
     return root  # type: ignore[no-any-return]
+
+
+def _check_untying(module: Any, name: str) -> None:
+    """Tracing reads a tied weight under only one of its names."""
+    for holder, own in vars(module).get("_torchcask_ties", {}).get(name, ()):
+        reads = (node for graph in _graphs(holder) for node in graph.findAllNodes("prim::GetAttr"))
+        if not any(node.s("name") == own for node in reads):
+            raise UnsupportedError(
+                f"{name!r} is tied to another weight, and the graph cannot tell them apart. Copy "
+                "the new values into it, as load_state_dict does without assign=True."
+            )
 
 
 def _refuse(action: str) -> NoReturn:
@@ -105,23 +143,35 @@ for _name, _method in vars(RecursiveScriptModule).items():
         setattr(LoadedScriptModule, _name, _replacement)
 
 
-def _graphs(module: Any) -> list[Any]:
-    return [module._c._get_method(name).graph for name in module._c._method_names()]
+def _graphs(native: Any) -> list[Any]:
+    return [native._get_method(name).graph for name in native._method_names()]
 
 
 def _frozen_weights(module: Any) -> list[torch.Tensor]:
-    """The float constants of a module that freezing has left without its training flag."""
-    if module._c.hasattr("training"):
-        return []
-    nodes = [node for graph in _graphs(module) for node in graph.findAllNodes("prim::Constant")]
-    values = [node.output().toIValue() for node in nodes if "Tensor" in str(node.output().type())]
+    """The float constants that may have been weights.
+
+    Freezing takes the training flag away, unless it is told to keep it. Then we go by their use.
+    """
+    is_frozen = not module._c.hasattr("training")
+    nodes = (node for graph in _graphs(module._c) for node in graph.findAllNodes("prim::Constant"))
+    tensors = (node.output() for node in nodes if "Tensor" in str(node.output().type()))
+    values = [value.toIValue() for value in tensors if is_frozen or _is_used_as_weight(value)]
     leaves = torch.utils._pytree.tree_leaves(values)
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
 
 
+def _is_used_as_weight(value: Any) -> bool:
+    for use in value.uses():
+        if use.user.kind().startswith("aten::") and use.user.schema() != "(no schema)":
+            parameters = parse_signature(use.user.schema()).parameters[use.offset :]
+            if parameters and parameters[0].name in ("weight", "bias", "params"):
+                return True
+    return False
+
+
 def _check_mode(module: Any, path: str, mode: bool) -> None:
     """A trace has each layer's training flag as a constant, and no control flow."""
-    for graph in _graphs(module):
+    for graph in _graphs(module._c):
         if graph.findNode("prim::If"):
             continue
         for node in graph.nodes():

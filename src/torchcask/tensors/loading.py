@@ -132,8 +132,8 @@ def _callers_stream(device: torch.device) -> Callable[[], contextlib.AbstractCon
 
     The allocator gives out memory that work queued on this stream may still be using.
     """
-    backend = torch.get_device_module(device)
-    if not hasattr(backend, "current_stream"):  # MPS has only one
+    backend: Any = getattr(torch, device.type, None)
+    if not hasattr(backend, "stream"):  # MPS has only one
         return contextlib.nullcontext
     return functools.partial(backend.stream, backend.current_stream(device))
 

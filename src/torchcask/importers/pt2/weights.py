@@ -57,14 +57,25 @@ class WeightReader:
             with placed(f"weight {name!r}"):
                 path = folder + stored["path_name"]
                 tensor = self._unpickle(path) if stored["use_pickle"] else self._raw(path, stored)
+                if meta := stored.get("tensor_meta"):
+                    self._note_home(tensor, device_name(meta["device"]))
             yield name, tensor
+
+    def _note_home(self, tensor: Any, device: str) -> None:
+        if hasattr(tensor, "__tensor_flatten__"):
+            for name in tensor.__tensor_flatten__()[0]:
+                self._note_home(getattr(tensor, name), device)
+        elif tensor.layout == torch.strided:
+            self.homes.note(tensor.untyped_storage(), device)
 
     def _unpickle(self, path: str) -> Any:
         if not self._trust:
             raise needs_trust(f"{path} exists only as a pickle, which can run any code")
-        data = io.BytesIO(self._archive.read(path))
+        data = bytes(self._archive.read(path))
+        # For a tensor subclass, torch takes no function as `map_location`.
+        location: Any = "cpu" if b"_rebuild_wrapper_subclass" in data else self.homes.note
         try:
-            return torch.load(data, self.homes.note, weights_only=False)
+            return torch.load(io.BytesIO(data), location, weights_only=False)
         except Exception as error:  # whatever the pickle runs
             raise UnsupportedError(
                 f"its pickle does not load ({error!r:.300}). Install the package that it is from."
@@ -95,5 +106,4 @@ class WeightReader:
                 if count and device != "meta"
                 else parameter
             )
-        self.homes.note(storage, device)
         return tensor.requires_grad_(meta["requires_grad"])
