@@ -1,7 +1,7 @@
 """Calls what a changed file loads as. A call may loop or allocate without end, so a child makes it.
 
-A kernel or TorchScript may refuse its arguments in any way. A crash is a finding, and so is any
-error but a `CaskError` from torchcask's own code.
+A kernel or TorchScript may refuse its arguments in any way. A memory fault or an abort is a
+finding, and so is any error but a `CaskError` from torchcask's own code.
 """
 
 import copy
@@ -17,6 +17,8 @@ import torchcask
 
 SECONDS = 2
 MEMORY = 1 << 30
+# torch's own `a % b` traps on a zero, as do the kernels that divide by a stride or a group count.
+_ENDINGS = (0, -signal.SIGALRM, -signal.SIGFPE)
 _SOURCE = str(Path(torchcask.__file__).parent)
 # These only pass the file's arguments on, to torch or to one another.
 _RELAYS = ("higher_order.py", "twins.py", "substitutes.py")
@@ -35,7 +37,7 @@ def call_in_a_child(loaded, calls):
         findings = pipe.read()
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     assert not findings, findings
-    assert status in (0, -signal.SIGALRM), f"a call ended its process with status {status}"
+    assert status in _ENDINGS, f"a call ended its process with status {status}"
 
 
 def _confine():

@@ -46,7 +46,8 @@ def calling(name, schema, *args):
         "symm_mem::one_shot_all_reduce", "profiler::_record_function_enter",
         "inductor::resize_storage_bytes_", "aten::_nested_view_from_buffer", "higher_order::print",
         "higher_order::invoke_leaf_function", "python::eval", "python::getattr", "torch::load",
-        "aten::hash", "aten::_nested_view_from_jagged", "aten::relu from_file", "autograd_function::os:system",
+        "aten::hash", "aten::_nested_view_from_jagged",
+        "aten::relu from_file", "autograd_function::os:system",
     ],
 )  # fmt: skip
 def test_operators_that_reach_outside_are_forbidden(load, name):

@@ -243,3 +243,36 @@ def test_run_makes_random_inputs_that_fit(path, tmp_path):
     torchcask.save(scripts.CASES["traced_two_methods"]()[0], path)
     assert run(path, "--program", "embed", "-o", tmp_path / "out.npy").returncode == 0
     assert np.load(tmp_path / "out.npy").shape == (2, 4)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("verify m >/dev/full", 2),
+        ("diff m m >/dev/full", 2),
+        ("inspect m --json >/dev/full", 2),
+        ("--help >/dev/full", 2),
+        ("convert m /dev/full", 2),
+        ("view m --output /dev/full", 2),
+        ("verify absent 2>/dev/full", 2),
+        ("verify m >&-", 0),
+        ("verify m >&- 2>&-", 0),
+    ],
+)
+def test_a_full_or_closed_output_is_not_taken_for_damage(tmp_path, line, status):
+    torchcask.save(mlp(), tmp_path / "m")
+    done = subprocess.run(
+        f"{sys.executable} -m torchcask {line}", shell=True, cwd=tmp_path, stderr=subprocess.PIPE
+    )
+    assert (done.returncode, b"Traceback" in done.stderr) == (status, False)
+
+
+def test_a_reader_that_leaves_ends_the_command_quietly(path):
+    torchcask.save(mlp(), path)
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    line = [sys.executable, "-m", "torchcask", "inspect", path]
+    done = subprocess.run(line, stdout=write_end, stderr=subprocess.PIPE)
+    os.close(write_end)
+    assert (done.returncode, done.stderr) == (2, b"")

@@ -318,3 +318,15 @@ def test_serialized_json_may_be_saved_by_an_editor():
     edited = json.dumps(json.loads(text), indent=2, sort_keys=True).replace("\n", "\r\n")
     loaded = torchcask.deserialize(edited.encode("utf-8-sig"), weights)
     assert torch.equal(loaded.module()(X), ep.module()(X))
+
+
+@pytest.mark.slow
+def test_aot_inductor_compiles_a_loaded_program_with_free_sizes(tmp_path, program_named):
+    program_named("g++", "c++")
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1)).eval()
+    x = torch.randn(5, 3, 8, 8)
+    batch = torch.export.Dim("batch", max=64)
+    program = reloaded(torch.export.export(model, (x[:2],), dynamic_shapes=[{0: batch}]))
+    program.example_inputs = (x[:2],), {}
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "a.pt2"))
+    torch.testing.assert_close(torch._inductor.aoti_load_package(path)(x), model(x))

@@ -113,7 +113,7 @@ def test_failed_connections_give_the_cause_and_no_secret(big):
             (f"{silent.getsockname()[1]}/model.cask", "Timeout"),
         ]:
             url = "http://user:{}@127.0.0.1:{}?token={}".format(
-                "hun" + "ter2", place, "s3c" + "ret"
+                "hun" + "ter2", place, "it's-s3c" + "ret"
             )
             with pytest.raises(
                 torchcask.AccessError, match=f"http://127.0.0.1:{place}: .*({cause})"
@@ -143,6 +143,8 @@ def test_other_file_systems(tmp_path):
         "memory://models/a.cask",
         f"file://{tmp_path}/a.cask",
         f"local://{tmp_path}/b.cask",
+        f"simplecache::local://{tmp_path}/c.cask",
+        "filecache::memory://models/d.cask",
     ):
         torchcask.save(mlp(), url)
         assert torch.equal(torchcask.load(url)(X), mlp().module()(X))

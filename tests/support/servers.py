@@ -19,10 +19,16 @@ def free_port():
 
 
 class Files(http.server.ThreadingHTTPServer):
-    """Serves `content(request number)`, and logs each request's method and bytes."""
+    """Serves `content(request number)`, and logs each request's method and bytes.
 
-    def __init__(self, content, ranges=True, drop_after=None):
+    `answer(request)` may give a status and headers to send in its place.
+    """
+
+    request_queue_size = 64
+
+    def __init__(self, content, ranges=True, drop_after=None, answer=lambda _: None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.answer = answer
         self.content, self.ranges, self.drop_after, self.log = content, ranges, drop_after, []
         self.url = f"http://127.0.0.1:{self.server_port}/model.cask"
 
@@ -38,7 +44,12 @@ class Files(http.server.ThreadingHTTPServer):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
-        if not self.path.startswith("/model.cask"):
+        if answer := server.answer(self):
+            self.send_response(answer[0])
+            for header in {**answer[1], "Content-Length": 0}.items():
+                self.send_header(*header)
+            return self.end_headers()
+        if "/model.cask" not in self.path:
             return self.send_error(403 if "private" in self.path else 404)
         data = memoryview(server.content(len(server.log)))
         wanted = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
@@ -50,7 +61,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(part)))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(part[: server.drop_after])
+            drop = server.drop_after
+            self.wfile.write(part[: drop(len(server.log)) if callable(drop) else drop])
 
     do_HEAD = do_GET
 
@@ -76,6 +88,33 @@ def s3_server():
                 "secret": "test",
                 "client_kwargs": {"region_name": "us-east-1"},
             }
+        finally:
+            server.kill()
+
+
+@contextlib.contextmanager
+def ftp_server(folder):
+    """The URL of a folder that anyone may write to."""
+    port = free_port()
+    line = [
+        sys.executable,
+        "-m",
+        "pyftpdlib",
+        "-i",
+        "127.0.0.1",
+        "-p",
+        str(port),
+        "-w",
+        "-d",
+        folder,
+    ]
+    with subprocess.Popen(line, stderr=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(300):
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            yield f"ftp://anonymous:x@127.0.0.1:{port}"
         finally:
             server.kill()
 

@@ -287,3 +287,47 @@ def test_a_buffer_that_the_graph_resizes():
         modules = both(ep)
         want = ep.module()(x)
         assert all(torch.equal(module(x), want) for module in modules)
+
+
+def test_a_parameter_subclass_is_stored_unless_it_overrides_something():
+    class Tagged(torch.nn.Parameter):
+        shard = 3
+
+        def describe(self):
+            return "tagged"
+
+    class Packed(torch.nn.Parameter):
+        def to(self, *args, **kwargs):
+            return self
+
+    ep = mlp()
+    weight = ep.state_dict["0.weight"].data
+    ep.state_dict["0.weight"] = Tagged(weight)
+    assert saved(ep) == saved(mlp())
+    ep.state_dict["0.weight"] = Packed(weight)
+    with pytest.raises(torchcask.UnsupportedError, match="Packed"):
+        saved(ep)
+
+
+def test_storages_are_merged_by_address_only_where_it_is_one(monkeypatch):
+    array = torch.arange(8.0).numpy()
+    ep = holding(low=torch.from_numpy(array[:6]), high=torch.from_numpy(array[2:]))
+    assert len(torchcask.open(io.BytesIO(saved(ep))).manifest.storages) == 1
+    monkeypatch.setattr("torchcask.tensors.storages._ADDRESSED", ())  # as on MPS
+    archive = torchcask.open(io.BytesIO(saved(ep)))
+    assert len(archive.manifest.storages) == 2
+    assert archive.tensors["high"].read().tolist() == [2, 3, 4, 5, 6, 7]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_copies_to_a_gpu_wait_for_the_callers_stream():
+    big = torch.randint(0, 255, (64 << 20,), dtype=torch.uint8)
+    data = saved(holding(big=big))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        earlier = torch.empty_like(big, device="cuda")
+        torch.cuda._sleep(2 * 10**9)
+        earlier.zero_()
+        del earlier  # so the load is given its memory, which the stream has yet to zero
+        module = torchcask.load(io.BytesIO(data), device="cuda")
+    torch.cuda.synchronize()
+    assert torch.equal(module.big.cpu(), big)

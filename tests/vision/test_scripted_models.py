@@ -1,4 +1,4 @@
-"""Scripted public models through torch.jit.save, `convert` and a load, against torch's own loader."""
+"""Scripted public models through `convert` and a load, against torch's own loader."""
 
 import pytest
 import timm

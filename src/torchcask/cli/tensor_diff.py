@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.schema.manifest import View, span, storage_record
 
 _TILE = 1 << 18  # elements that are compared at once
+_SCATTERED_TILE = 1 << 10
 # A view that overlaps itself can have any number of elements. Past this many for each stored one,
 # only the bytes under it are compared.
 _MOST_OVERLAP = 64
@@ -47,17 +49,28 @@ def compare_views(
             side.close()
 
 
+class _Window(NamedTuple):
+    storage: int = -1
+    start: int = 0
+    data: bytes | bytearray = b""
+
+    def rest(self, storage: int, start: int) -> memoryview:
+        """What it holds of a storage from `start` on."""
+        is_inside = storage == self.storage and start >= self.start
+        return memoryview(self.data)[start - self.start :] if is_inside else memoryview(b"")
+
+
 class _Side:
     """Gives the elements of one file's views, as opaque bytes.
 
-    Views that come in the storage's order are read through a window. Once a storage has been read
-    twice over, as for a transposed tensor or many columns, it goes to a temporary file instead.
+    Tiles that follow a storage's order are read through a window. For those that jump about in it,
+    as in a column or a transposed tensor, the storage goes to a temporary file.
     """
 
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
-        self._window = (-1, 0, bytearray())  # a storage, an offset in it, and the bytes from there
-        self._read: dict[int, int] = {}  # bytes so far, by storage
+        self._window = _Window()
+        self._read = Counter[int]()  # bytes so far, by storage
         self._spool: Any = None
         self._spooled: dict[int, int] = {}  # each storage's offset in the spool
 
@@ -65,35 +78,30 @@ class _Side:
         item = ITEM_SIZES[view.dtype]
         start = view.offset * item
         end = start + span(view.shape, view.stride) * item
-        data, offset = self._bytes(view.storage, start, end)
+        size = self._archive.manifest.storages[view.storage].size
+        is_sparse = size > BLOCK and end - start > 2 * math.prod(view.shape) * item
+        is_read_over = self._read[view.storage] > 2 * size
+        data = self._window.rest(view.storage, start)
+        if len(data) < end - start:
+            is_mapped = is_sparse or is_read_over or view.storage in self._spooled
+            data = (self._mapped if is_mapped else self._slide)(view.storage, start, end)
         strides = [step * item for step in view.stride]
-        found = np.ndarray(view.shape, f"V{item}", data, offset, strides)
+        found = np.ndarray(view.shape, f"V{item}", data, 0, strides)
         return np.ascontiguousarray(found).reshape(-1)
 
-    def _bytes(self, storage: int, start: int, end: int) -> tuple[Any, int]:
-        """A buffer that holds the range, and where that starts in it."""
-        held, base, data = self._window
-        if held == storage and base <= start and end <= base + len(data):
-            return data, start - base
-        size = self._archive.manifest.storages[storage].size
-        is_scattered = end - start > 2 * BLOCK or self._read.get(storage, 0) > 2 * size + BLOCK
-        if is_scattered or storage in self._spooled:
-            return self._mapped(storage, start, end), 0
-        base = start - start % CHUNK
-        stop = max(base + BLOCK, end + -end % CHUNK)
-        window = bytearray(min(stop, size) - base)
-        # The last window's end is this one's start, and a compressed record cannot be read back.
-        kept = (
-            data[base - self._window[1] :] if held == storage and base >= self._window[1] else b""
-        )
-        window[: len(kept)] = kept[: len(window)]
+    def _slide(self, storage: int, start: int, end: int) -> Any:
         reader = self._archive.reader
+        base = start - start % CHUNK
+        # What the last window has is kept: a compressed record cannot be read backwards.
+        kept = self._window.rest(storage, base)
         with about(self._archive.name):
             record = reader.record(storage_record(storage))
-            reader.read_into(Piece(record, base + len(kept), memoryview(window)[len(kept) :]))
-        self._read[storage] = self._read.get(storage, 0) + len(window) - len(kept)
-        self._window = storage, base, window
-        return window, start - base
+            data = bytearray(min(max(base + BLOCK, end + -end % CHUNK), record.size) - base)
+            data[: len(kept)] = kept
+            reader.read_into(Piece(record, base + len(kept), memoryview(data)[len(kept) :]))
+        self._read[storage] += len(data) - len(kept)
+        self._window = _Window(storage, base, data)
+        return self._window.rest(storage, start)
 
     def _mapped(self, storage: int, start: int, end: int) -> Any:
         """Each mapping is let go with its tile, and so are the pages that were touched."""
@@ -128,11 +136,10 @@ def _compare(sides: tuple[_Side, _Side], pair: Pair) -> str | None:
 def _tiles(pair: Pair) -> Iterator[Pair]:
     """Halves the dimension that reaches furthest in either storage, until a tile is small."""
     shape = pair.old.shape
-    if math.prod(shape) <= _TILE and all(
-        # A mapped tile costs a page for each run of elements; a small one cannot have many.
-        span(shape, view.stride) * ITEM_SIZES[view.dtype] <= 2 * BLOCK or math.prod(shape) <= 4096
-        for view in pair
-    ):
+    count = math.prod(shape)
+    reach = max(span(shape, view.stride) * ITEM_SIZES[view.dtype] for view in pair)
+    # A mapped tile can cost some pages for each element, up to its reach.
+    if count <= _SCATTERED_TILE or (count <= _TILE and reach <= 2 * BLOCK):
         yield pair
         return
     dim = max(
@@ -140,8 +147,8 @@ def _tiles(pair: Pair) -> Iterator[Pair]:
         key=lambda d: (shape[d] - 1) * max(pair.old.stride[d], pair.new.stride[d]),
     )
     half = shape[dim] // 2
-    for first, count in ((0, half), (half, shape[dim] - half)):
-        part = (*shape[:dim], count, *shape[dim + 1 :])
+    for first, length in ((0, half), (half, shape[dim] - half)):
+        part = (*shape[:dim], length, *shape[dim + 1 :])
         halves = (replace(v, shape=part, offset=v.offset + first * v.stride[dim]) for v in pair)
         yield from _tiles(Pair(*halves))
 

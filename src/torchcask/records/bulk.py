@@ -25,7 +25,7 @@ _CACHED = 2 << 20
 
 
 def batches(reader: Reader, whole: Iterable[Piece], most: int = BLOCK) -> Iterator[list[Piece]]:
-    """The pieces cut up and gathered into batches of about `most` bytes."""
+    """The pieces cut up and gathered into batches of at most `most` bytes, where they can be."""
     batch: list[Piece] = []
     size = 0
     for piece in whole:
@@ -35,11 +35,11 @@ def batches(reader: Reader, whole: Iterable[Piece], most: int = BLOCK) -> Iterat
             offsets = range(0, len(buffer), most)
             parts = [Piece(record, start + at, buffer[at : at + most]) for at in offsets]
         for part in parts:
-            batch.append(part)
-            size += len(part.buffer)
-            if size >= most:
+            if batch and size + len(part.buffer) > most:
                 yield batch
                 batch, size = [], 0
+            batch.append(part)
+            size += len(part.buffer)
     if batch:
         yield batch
 

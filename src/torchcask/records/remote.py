@@ -137,11 +137,9 @@ class RemoteSource(Source):
             self._held.parts = before
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        end = offset + sum(map(len, buffers))
-        if end == offset:
-            return
-        part = self._at_hand(offset, end) or self._request(offset, end)
-        data = memoryview(part.data)[offset - part.start :]
-        for buffer in buffers:
-            buffer[:] = data[: len(buffer)]
-            data = data[len(buffer) :]
+        """Each buffer is a request, unless the caller is `holding` them."""
+        for buffer in filter(len, buffers):
+            end = offset + len(buffer)
+            part = self._at_hand(offset, end) or self._request(offset, end)
+            buffer[:] = memoryview(part.data)[offset - part.start : end - part.start]
+            offset = end

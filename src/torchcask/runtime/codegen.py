@@ -19,6 +19,7 @@ from typing import Any
 
 import msgspec
 
+from torchcask.errors import InvalidError
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
 from torchcask.schema.program import FETCH, Embedded, Function, Graph, Node, Structure
@@ -166,13 +167,21 @@ class _Body:
                 case Function(operator):
                     text = generator.value(generator.ops[operator])
                 case Graph() as graph:
-                    text = f"{generator.value(_closure)}({generator.function(graph, {})[0]}, W)"
+                    inner, _ = generator.function(graph, {})
+                    text = f"{generator.value(_closure)}({inner}, W, {len(graph.inputs)})"
             self._fetched[name] = text
         return self._fetched[name]
 
 
-def _closure(function: Callable[..., Any], weights: Mapping[int, Any]) -> Callable[..., Any]:
-    return lambda *args: function(weights, None, *args)
+def _closure(
+    function: Callable[..., Any], weights: Mapping[int, Any], count: int
+) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        if len(args) != count:
+            raise InvalidError(f"an inner graph with {count} inputs is given {len(args)}")
+        return function(weights, None, *args)
+
+    return call
 
 
 def _has_values(argument: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
@@ -88,7 +88,7 @@ class LoadedScriptModule(RecursiveScriptModule):
         for old, new in zip(self.modules(), twin.modules(), strict=True):
             for name, parameter in old.named_parameters(recurse=False, remove_duplicate=False):
                 copy = nn.Parameter(getattr(new, name), parameter.requires_grad)
-                new._c.setattr(name, copies.setdefault(id(parameter), copy))
+                cast("Any", new)._c.setattr(name, copies.setdefault(id(parameter), copy))
         return twin
 
 
