@@ -6,6 +6,8 @@ Each imports what it needs, so that `open` needs no torch.
 from __future__ import annotations
 
 import codecs
+import functools
+import gc
 import io
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -88,6 +90,7 @@ def load(
     copy-on-write, for workers that share a file. `allow` names operators or namespaces that the
     file may call although they could reach outside their tensors.
     """
+    _postpone_full_collection()
     with open(src, storage_options=storage_options) as archive:
         return load_archive(
             archive, device, dtype, mmap, restore_shapes, allow, expected_opset_version
@@ -217,3 +220,14 @@ def register_upgrader(
     from torchcask.operators.upgraders import register
 
     register(operator, upgrader, schema, opset_version)
+
+
+@functools.cache
+def _postpone_full_collection() -> None:
+    """Once in a process. Importing torch leaves one due, and it takes longer than a whole load.
+
+    This only restarts the count towards it: the collector stays on, with the same thresholds.
+    """
+    if gc.isenabled() and not gc.get_freeze_count():  # or it would thaw what the program froze
+        gc.freeze()
+        gc.unfreeze()

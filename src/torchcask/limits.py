@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torchcask.errors import LimitError
 
-# Any record that is not a storage, and the index.
+# Any record that is not a storage or an attached file, and the index.
 MAX_METADATA_BYTES = 128 << 20
 # Values in one such record, counted before any is built. This bounds the number of nodes,
 # tensors and records alike.
@@ -38,7 +38,7 @@ MAX_SCHEMA_LENGTH = 16_384
 MAX_RANK = 64
 # Terms in one shape expression or guard, as it is stored and multiplied out.
 MAX_EXPRESSION_SIZE = 4096
-# Bits in an integer that an expression works out.
+# Bits in an integer that an expression works out; and so also an exponent.
 MAX_INTEGER_BITS = 4096
 # The directory of a zip: some 200,000 members.
 MAX_ZIP_DIRECTORY_BYTES = 16 << 20

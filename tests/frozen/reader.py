@@ -13,7 +13,7 @@ MAGIC, CHUNK = b"\x89CSK\r\n\x1a\n", 262_144
 def read_records(data):
     offset, size, checksum, magic = struct.unpack("<QQ8s8s", data[-32:])
     index = data[offset : offset + size]
-    assert data[:12] == MAGIC + struct.pack("<I", 1) and magic == MAGIC
+    assert data[:8] == magic == MAGIC and struct.unpack("<I", data[8:12]) in [(1,), (2,)]
     assert xxh3_64_digest(index) == checksum
     records = {}
     for name, size, place, checksums in json.loads(index):

@@ -1,6 +1,7 @@
 """The files of released formats keep loading, and the format does not change unnoticed."""
 
 import functools
+import io
 import json
 from pathlib import Path
 
@@ -78,8 +79,10 @@ def test_a_reader_written_from_the_docs_runs_a_frozen_file():
     assert len(source.splitlines()) < 60
     assert "torchcask" not in source
     folder = HERE / "format-1/torch-2.13"
-    results = reader.run((folder / "plain.json.cask").read_bytes(), numbers(2, 4))
-    assert_results([[each.tolist() for each in results]], expected_for(folder, "plain")["results"])
+    torchcask.convert(folder / "plain.json.cask", present := io.BytesIO())
+    for data in ((folder / "plain.json.cask").read_bytes(), present.getvalue()):
+        results = [each.tolist() for each in reader.run(data, numbers(2, 4))]
+        assert_results([results], expected_for(folder, "plain")["results"])
 
 
 def describe_schema():
@@ -125,7 +128,7 @@ def describe_schema():
     return "\n".join([f"Format {FORMAT_VERSION}\n", *sorted(structs.values()), *tables])
 
 
-def test_the_schema_is_the_released_one(tmp_path):
+def test_the_schema_is_the_documented_one(tmp_path):
     (tmp_path / "schema.txt").write_text(text := describe_schema())
-    advice = f"A new schema is a new format: see docs/architecture.md. It is in {tmp_path}."
+    advice = f"A released format never changes: see docs/architecture.md. The new schema is in {tmp_path}."
     assert text == (HERE / "schema.txt").read_text(), advice

@@ -17,11 +17,13 @@ def migrate_script(script: Script, weights: Sequence[Weight]) -> Script:
     do not fit a later one that has other weights. The manifest names each module's own weights.
     """
     uses = Counter(each.type for each in script.objects)
-    weights_of = _weights_by_object(script, weights)
     modules_of: dict[int, list[int]] = {}
     for index, each in enumerate(script.objects):
         if uses[each.type] > 1 and script.types[each.type].kind == "Module":
             modules_of.setdefault(each.type, []).append(index)
+    if not modules_of:
+        return script
+    weights_of = _weights_by_object(script, weights)
     types = list(script.types)
     objects = list(script.objects)
     for row, modules in modules_of.items():

@@ -3,8 +3,8 @@
 So a change to a weight's values is seen, and any other change to them is refused.
 """
 
-from collections.abc import Callable, Container
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -38,17 +38,6 @@ class Position:
         return self
 
 
-class _Kinds(NamedTuple):
-    """The roles that a newly assigned tensor may replace."""
-
-    roles: Container[str]
-    word: str
-
-
-_PARAMETER = _Kinds(("parameter",), "parameter")
-_BUFFER = _Kinds(("buffer", "transient"), "buffer")
-
-
 class GraphPart(nn.Module):
     """What the root and its submodules refuse alike."""
 
@@ -62,7 +51,7 @@ class GraphPart(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         position = self._torchcask_position()
         if name in position.weights:
-            self._torchcask_check_weight(name, value, None)
+            self._torchcask_check_weight(name, value)
         elif name == "training":
             if value != self.training:
                 position.mode.check(value)
@@ -86,11 +75,11 @@ class GraphPart(nn.Module):
         super().add_module(name, module)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        self._torchcask_check_weight(name, param, _PARAMETER)
+        self._torchcask_check_weight(name, param, "parameter")
         super().register_parameter(name, param)
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
-        self._torchcask_check_weight(name, tensor, _BUFFER)
+        self._torchcask_check_weight(name, tensor, "buffer", "transient")
         super().register_buffer(name, tensor, persistent)
 
     def _torchcask_check_submodule(self, name: str, new: object) -> None:
@@ -100,12 +89,13 @@ class GraphPart(nn.Module):
         if own is None or own.parent is not position or own.name != name:
             raise replaced_submodule(position.path(name))
 
-    def _torchcask_check_weight(self, name: str, new: object, kinds: _Kinds | None) -> None:
+    def _torchcask_check_weight(self, name: str, new: object, *roles: str) -> None:
+        """`roles` are those that the new tensor can replace, if that is not any."""
         position = self._torchcask_position()
         path = position.path(name)
-        if kinds and position.weights.get(name, "") not in kinds.roles:
+        if roles and position.weights.get(name) not in roles:
             raise UnsupportedError(
-                f"the graph would never read a new {kinds.word} {path!r}, so it cannot be pruned "
+                f"the graph would never read a new {roles[0]} {path!r}, so it cannot be pruned "
                 f"or given more weights. {CHANGE_THE_SOURCE}"
             )
         old = getattr(self, name, new)
