@@ -84,6 +84,11 @@ def test_overlapping_views_are_compared_without_being_written_out():
     assert compared(forged(same, manifest=sliding), twin) == []
 
 
+def test_integers_that_a_double_cannot_tell_apart():
+    old, new = (holding(w=torch.tensor([2**62 + n, -(2**62)])) for n in (3, 0))
+    assert "1 of 2 elements differ, by at most 3," in compared(old, new)[1]
+
+
 def test_a_large_storage_is_not_held_whole(tmp_path):
     block = torch.zeros(8192, 8192)
     (tmp_path / "a").write_bytes(holding(w=block).getvalue())

@@ -130,5 +130,5 @@ def describe_schema():
 
 def test_the_schema_is_the_documented_one(tmp_path):
     (tmp_path / "schema.txt").write_text(text := describe_schema())
-    advice = f"A released format never changes: see docs/architecture.md. The new schema is in {tmp_path}."
+    advice = f"See docs/architecture.md on changing the format. The schema is in {tmp_path}."
     assert text == (HERE / "schema.txt").read_text(), advice

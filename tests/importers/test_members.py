@@ -12,6 +12,7 @@ from torch import nn
 import torchcask
 from tests.cases.programs import CASES, net
 from tests.importers.test_convert import Stateful, converted, edited, jit_of, losses, pt2_of
+from tests.script.test_modules import hooked
 from tests.support.forging import forged, setting
 from tests.support.processes import command
 from tests.support.small import FORMATS, export, mlp, saved, script, trace, with_files
@@ -139,6 +140,8 @@ def test_trust_is_not_asked_for_where_it_would_not_help(tmp_path):
     with pytest.raises(torchcask.UnsupportedError, match="native class"):
         converted(jit_of(script(quantized)))
     stateful = jit_of(script(Stateful()))
+    with pytest.raises(torchcask.UnsupportedError, match="has a hook"):
+        converted(jit_of(hooked()))
     with pytest.raises(torchcask.UsageError, match="cannot hold TorchScript"):
         torchcask.convert(io.BytesIO(stateful), tmp_path / "m.pt2")
     calling = edited(stateful, ".py", lambda code: code.replace(b"torch.mul(", b"ops.pyg.mul("))

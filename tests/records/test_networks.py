@@ -68,7 +68,11 @@ def test_retry_after_is_honoured(as_date):
 
 @pytest.mark.parametrize(
     ("status", "headers", "message"),
-    [(403, {}, "403"), (503, {"Retry-After": "3600"}, "Try again in 3600 seconds")],
+    [
+        (403, {}, "403"),
+        (302, {}, "does not say where"),
+        (503, {"Retry-After": "3600"}, "Try again in 3600 seconds"),
+    ],
 )
 def test_what_will_not_pass_soon_is_asked_once(status, headers, message):
     answer, times = failing_once(1, status, headers)

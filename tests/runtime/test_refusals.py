@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize, prune
 import torchcask
 from tests.cases.programs import CASES, net
 from tests.support.forging import forged, renamed
-from tests.support.small import export, loaded, mlp, saved
+from tests.support.small import export, loaded, mlp, saved, trace
 
 X = torch.linspace(-1, 1, 20).view(5, 4)
 
@@ -70,8 +70,9 @@ def test_notes_copies_and_replicas_are_free():
     setattr(module, "0", copy.deepcopy(first(module)))
     replica = first(module)._replicate_for_data_parallel()
     replica.weight, replica.bias = first(module).weight * 1, first(module).bias * 1
-    setattr(module, "0", replica)
-    assert torch.equal(module(X), mlp().module()(X))
+    root = module._replicate_for_data_parallel()
+    setattr(root, "0", replica)
+    assert torch.equal(root(X), mlp().module()(X))
 
 
 def test_tied_weights_must_stay_tied():
@@ -175,6 +176,33 @@ def test_to_empty_keeps_constants_or_refuses_where_they_have_no_data():
             module.to_empty(device="cpu")
         with pytest.raises(torchcask.UnsupportedError, match="'positions' has no data"):
             module.load_state_dict(model.state_dict(), assign=True)
+
+
+@pytest.mark.parametrize(
+    "other", [lambda x: torch.eye(4, device=x.device), lambda _: torch.tensor([[1.0] * 4] * 4)]
+)
+def test_a_graph_on_meta_does_not_compute_with_real_weights(other):
+    model = net(lambda self, x: self.layer(x) @ other(x), layer=nn.Linear(4, 4))
+    module = loaded(torch.export.export(model, (X,)), device="meta")
+    assert module(X.to("meta")).is_meta
+    with pytest.raises(torchcask.UnsupportedError, match="device meta"):
+        torch.func.functional_call(module, dict(model.named_parameters()), (X,))
+    traced = copy.deepcopy(loaded(trace(model, X), device="meta"))
+    with pytest.raises(torchcask.UnsupportedError, match="device meta"):
+        traced.load_state_dict(model.state_dict(), assign=True)
+
+
+def test_a_graph_with_nothing_on_meta_takes_real_weights():
+    found = torch.func.functional_call(loaded(mlp(), device="meta"), mlp().state_dict, (X,))
+    assert torch.equal(found, mlp().module()(X))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+@pytest.mark.parametrize("fact", ["eps", "tiny"])
+def test_a_cast_refuses_a_precision_that_is_baked_in(dtype, fact):
+    ep = export(lambda self, x: x.clamp_min(getattr(torch.finfo(x.dtype), fact)).log(), X)
+    with pytest.raises(torchcask.UnsupportedError, match="node 'clamp_min'"):
+        loaded(ep, dtype=dtype)
 
 
 def test_casts_leave_plain_attributes_alone():

@@ -20,8 +20,8 @@ from torchcask.errors import InvalidError, about, no_such_program
 from torchcask.records.bulk import verify_records
 from torchcask.records.interface import Progress, Reader
 from torchcask.schema.manifest import Entry, Manifest, Weight, file_record, storage_record
+from torchcask.schema.manifest_verifier import verify_manifest
 from torchcask.schema.program import Program
-from torchcask.schema.verifier import verify_manifest
 
 if TYPE_CHECKING:
     import torch

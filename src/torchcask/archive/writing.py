@@ -17,7 +17,7 @@ from torchcask.errors import UnsupportedError, UsageError
 from torchcask.records.interface import CHUNK, Progress
 from torchcask.records.layouts import LAYOUTS, open_writer
 from torchcask.records.locations import Location, StorageOptions, display_name
-from torchcask.schema.verifier import verify_manifest
+from torchcask.schema.manifest_verifier import verify_manifest
 
 # Protobuf counts a message's bytes in a signed 32-bit integer.
 _LARGEST_MESSAGE = 2**31 - 1

@@ -175,6 +175,9 @@ class _Tally:
             one != other if alike else (before != after) & ~(np.isnan(before) & np.isnan(after))
         )
         change = np.abs(after[differs] - before[differs])
+        if alike and pair.old.dtype in ("int64", "uint64"):  # which a double may round alike
+            ends = np.sort([each[differs].view(pair.old.dtype) for each in (one, other)], axis=0)
+            change = (ends[1] - ends[0]).view("u8").astype(float)
         self.count += len(change)
         self.moved += float(change @ change)
         self.largest = float(np.maximum(self.largest, change.max(initial=0.0)))

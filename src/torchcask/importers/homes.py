@@ -1,6 +1,6 @@
 """The devices that another format's tensors were saved on. We read them all onto the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pickletools import genops
 from typing import Any
 
@@ -10,6 +10,7 @@ from xxhash import xxh3_128_digest
 from torchcask.errors import InvalidError, UnsupportedError
 from torchcask.importers.torch_zip import TorchZip
 from torchcask.schema.manifest import Role
+from torchcask.tensors.encoding import Home
 from torchcask.tensors.storages import host_bytes
 
 
@@ -46,16 +47,16 @@ class ScriptHomes(Homes):
                 digest = xxh3_128_digest(archive.read(f"{folder}/{key}"))
                 self._devices.setdefault((folder, digest), []).append(device)
 
-    def match(self, tensor: torch.Tensor, role: Role) -> None:
+    def match(self, weights: Iterable[tuple[str, Role, torch.Tensor]]) -> Home:
         """Of equal records on several devices, each tensor in turn takes the next."""
-        if not self._devices or tensor.layout != torch.strided:
-            return
-        storage = tensor.untyped_storage()
-        if storage._cdata not in self._known:
+        for _, role, tensor in weights if self._devices else ():
+            storage = tensor.untyped_storage() if tensor.layout == torch.strided else None
+            if storage is None or storage._cdata in self._known:
+                continue
             folder = "constants" if role == "embedded" else "data"
-            devices = self._devices.get((folder, xxh3_128_digest(host_bytes(storage))))
-            if devices:
+            if devices := self._devices.get((folder, xxh3_128_digest(host_bytes(storage)))):
                 self.note(storage, devices.pop(0) if len(devices) > 1 else devices[0])
+        return self.of
 
 
 def _device_tags(data: bytes) -> Iterator[tuple[str, str]]:

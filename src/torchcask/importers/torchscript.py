@@ -40,7 +40,9 @@ def import_torchscript(archive: TorchZip, trust: bool) -> Contents:
     paths = list(filter(_PROGRAM.fullmatch, archive.paths))
     code = {path: archive.read_metadata(path) for path in paths if path.lower().endswith(".py")}
     # First what no trust would mend.
-    _check_storable(archive.read_metadata("data.pkl"), code)
+    for path in ("data.pkl", "constants.pkl"):
+        _refuse_native(archive.read_metadata(path))
+    _check_storable(code)
     for path in () if trust else code:
         _check_harmless(path, code[path])
     homes = ScriptHomes(archive)
@@ -48,10 +50,7 @@ def import_torchscript(archive: TorchZip, trust: bool) -> Contents:
         # torch has its own zip reader, which could see other members than ours does.
         with zipfile.ZipFile(copy, "w") as checked:
             for path in paths:
-                data = archive.read(path)
-                if not trust and path.lower().endswith(".pkl"):
-                    _refuse_native(archive.read_metadata(path))
-                checked.writestr(f"module/{path}", data)
+                checked.writestr(f"module/{path}", archive.read(path))
         copy.flush()
         try:
             with warnings.catch_warnings():
@@ -62,7 +61,7 @@ def import_torchscript(archive: TorchZip, trust: bool) -> Contents:
             raise InvalidError(f"torch cannot load it ({str(error).strip()[:500]})") from None
     if "traced_inputs.pkl" in archive.paths:
         _restore_input_shapes(module, archive)
-    return encode_script(module, None, None, homes)
+    return encode_script(module, None, None, homes.match)
 
 
 def _restore_input_shapes(module: Any, archive: TorchZip) -> None:
@@ -104,8 +103,7 @@ def _refuse_native(data: bytes) -> None:
         )
 
 
-def _check_storable(attributes: bytes, code: dict[str, bytes]) -> None:
-    _refuse_native(attributes)
+def _check_storable(code: dict[str, bytes]) -> None:
     for path, text in code.items():
         text = _STRING.sub(b'""', text)
         if re.search(rb"^ +__forward(_pre)?_hooks__ = \[[^\]]", text, re.MULTILINE):

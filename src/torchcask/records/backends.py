@@ -58,7 +58,10 @@ def _explain(error: Exception, url: str) -> str:
         return f"{str(error).rstrip('.')}. Install that fsspec back end."
     if isinstance(cause, FileNotFoundError):
         return "there is no such object. Check the URL."
-    text = without_secrets(f"{type(cause).__name__}: {cause}".rstrip(": ."), url)
+    text = f"{type(cause).__name__}: {cause}".rstrip(": .")
+    if hasattr(cause, "status") and hasattr(cause, "message"):  # aiohttp's text adds the URL
+        text = f"the server answers {cause.status} {cause.message}"
+    text = without_secrets(text, url)
     if isinstance(error, TransientError) and error.retry_after:
         return f"{text}. Try again in {error.retry_after:.0f} seconds, as the server asks."
     return f"{text}. Check the URL, the connection and `storage_options`."

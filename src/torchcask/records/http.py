@@ -71,11 +71,13 @@ class HttpObject:
                 return Part(0, b"", 0)
             answer.raise_for_status()
             data = await answer.read()
-        if answer.status != 206:  # a server that ignores Range has sent everything
-            return Part(0, data, len(data))
+        if answer.status >= 300:
+            raise AccessError("the server redirects, and does not say where. Check the URL.")
         told = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", answer.headers.get("Content-Range", ""))
         if told:
             return Part(int(told[1]), data, int(told[2]))
+        if answer.status != 206:  # a server that ignores Range has sent everything
+            return Part(0, data, len(data))
         if not wanted:
             raise AccessError("the server sends a part, and does not say which. Download the file.")
         return await self._get({})

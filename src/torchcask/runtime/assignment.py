@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchcask.errors import UnsupportedError, UsageError
-from torchcask.runtime.constants import is_constant, moved_constants
+from torchcask.runtime.constants import moved_constants
 from torchcask.runtime.plan import Plan
 from torchcask.runtime.retarget import CASTABLE, moving_to
 from torchcask.values.arguments import encode_dtype
@@ -40,7 +40,7 @@ def plan_assignment(module: Any, state: Mapping[str, Any], prefix: str) -> Calla
     rest = {
         id(old): (weight, old)
         for weight, old in zip(weights, before, strict=True)
-        if id(old) not in given and not is_constant(weight)
+        if id(old) not in given and not weight.is_constant
     }
     for weight, old in rest.values():
         if old.is_meta and device and weight.role == "transient":

@@ -17,10 +17,6 @@ from torchcask.schema.manifest import Weight
 from torchcask.values.arguments import decode_dtype
 
 
-def is_constant(weight: Weight) -> bool:
-    return weight.role in ("constant", "embedded")
-
-
 def _is_literal(weight: Weight) -> bool:
     """Export gives these names to the tensors that it finds under no attribute of the model."""
     return weight.role == "embedded" or weight.name.rpartition(".")[2].startswith("lifted_tensor_")
@@ -46,7 +42,7 @@ def _changes(
     plan: Plan, tensors: list[Tensor]
 ) -> Iterator[tuple[Tensor, torch.device, torch.dtype | None]]:
     manifest = plan.manifest
-    state = {weight.tensor for weight in manifest.weights if not is_constant(weight)}
+    state = {weight.tensor for weight in manifest.weights if not weight.is_constant}
     used = {index for runner in plan.runners.values() for index in runner.used}
     for index, (weight, tensor) in enumerate(zip(manifest.weights, tensors, strict=True)):
         if weight.tensor in state:

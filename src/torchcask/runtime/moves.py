@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcask.errors import UsageError
-from torchcask.runtime.constants import is_constant, moved_constants
+from torchcask.runtime.constants import moved_constants
 from torchcask.runtime.plan import Plan
 from torchcask.runtime.retarget import CASTABLE, moving_to
 from torchcask.runtime.sharing import Convert, converted_together
@@ -18,7 +18,7 @@ class Move:
     def __init__(self, plan: Plan, tensors: list[Tensor], fn: Convert) -> None:
         self._fn = fn
         self._before = tensors
-        state = [t for w, t in zip(plan.slots.weights, tensors, strict=True) if not is_constant(w)]
+        state = [t for w, t in zip(plan.slots.weights, tensors, strict=True) if not w.is_constant]
         home = _home(plan, state)
         dtypes = {}
         for old in _floats(plan):
@@ -76,7 +76,7 @@ def _home(plan: Plan, state: list[Tensor]) -> torch.device:
 def _floats(plan: Plan) -> list[str]:
     """The dtypes that the model computes in: its parameters' and buffers', or else its inputs'."""
     manifest = plan.manifest
-    state = (weight for weight in manifest.weights if not is_constant(weight))
+    state = (weight for weight in manifest.weights if not weight.is_constant)
     found = {manifest.tensors[weight.tensor].form.dtype for weight in state}
     if found.isdisjoint(CASTABLE):
         types = (tensor_type(each.type) for program in plan.programs for each in program.inputs)

@@ -29,8 +29,11 @@ class Plan:
             from torchcask.runtime.retarget import retarget
 
             programs = {name: retarget(each, devices, dtypes) for name, each in programs.items()}
+        homes = {storage.device for storage in manifest.storages}
+        is_on_meta = "meta" in (homes - devices.keys()) | set(devices.values())
         self.runners = {
-            name: executables[name].runner(each, slots) for name, each in programs.items()
+            name: executables[name].runner(each, slots, is_on_meta)
+            for name, each in programs.items()
         }
 
     @property

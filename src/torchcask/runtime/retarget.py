@@ -103,6 +103,8 @@ def refusal(old: str, new: str, what: str) -> UnsupportedError:
 
 def _check_cast(program: p.Program, old: str, new: str) -> None:
     narrows, most = not is_widening(old, new), torch.finfo(decode_dtype(new)).max
+    facts = torch.finfo(decode_dtype(old))
+    precision = {a.encode_float(sign * n) for sign in (1, -1) for n in (facts.eps, facts.tiny)}
     # The values that cannot be floats: a large integer beside only these does no harm.
     whole = {e.port.name for e in program.user_inputs() if not _may_be_float(e.type)}
     for path, graph in program.graph.walk():
@@ -112,6 +114,8 @@ def _check_cast(program: p.Program, old: str, new: str) -> None:
             what = None
             if name.startswith(("aten::view.dtype", "aten::view_copy.dtype")):
                 what = "reads a tensor's bits as another dtype"
+            elif not precision.isdisjoint(leaf for leaf in found if isinstance(leaf, a.Float)):
+                what = f"has the `eps` or `tiny` of {old} baked in"
             elif narrows and a.DType(old) in found and name != _AUTOCAST:
                 what = f"has {old} baked in"
             elif narrows and _is_whole(name, found, whole if not path else set()):

@@ -1,10 +1,11 @@
 """One program, ready to call on the module that holds its weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from torchcask.errors import UnsupportedError
 from torchcask.operators.linking import link_program
 from torchcask.operators.naming import decode_operator
 from torchcask.operators.policy import Policy
@@ -15,6 +16,7 @@ from torchcask.runtime.inputs import InputChecker
 from torchcask.runtime.modes import BakedMode, baked_mode
 from torchcask.runtime.slots import Slots
 from torchcask.runtime.structure import builder
+from torchcask.schema.arguments import Device, leaves
 from torchcask.schema.program import MUTATIONS, Program
 
 
@@ -27,11 +29,34 @@ class Mutation(NamedTuple):
     returned: list[int]  # the results that are the same value
 
 
+class MetaCheck:
+    """Kernels that mix real tensors with ones on `meta` may return memory that nothing wrote."""
+
+    def __init__(self, program: Program, slots: Slots, used: Sequence[int]) -> None:
+        arguments = (argument for node in program.nodes() for argument in node.arguments())
+        self._is_baked_in = any(Device("meta") in leaves(argument) for argument in arguments)
+        self._state = [index for index in used if not slots.weights[index].is_constant]
+
+    def check(self, weights: Mapping[int, torch.Tensor], inputs: Sequence[Any]) -> None:
+        deciding = [weights[index] for index in self._state] or inputs
+        is_real = any(isinstance(each, torch.Tensor) and not each.is_meta for each in deciding)
+        if is_real and (self._is_baked_in or any(each.is_meta for each in weights.values())):
+            raise UnsupportedError(
+                "the module is on the device meta, and part of it has no data to compute with. "
+                "Load the file on a real device, and then give it the weights."
+            )
+
+
 class Runner:
     """`weights` gives the index in `slots` of each name that the program uses."""
 
     def __init__(
-        self, program: Program, ops: Sequence[Any], weights: dict[str, int], slots: Slots
+        self,
+        program: Program,
+        ops: Sequence[Any],
+        weights: dict[str, int],
+        slots: Slots,
+        is_on_meta: bool,
     ) -> None:
         types = [each.type for each in program.user_inputs()]
         self._inputs = InputChecker(program.convention, types, program.ranges, program.guards)
@@ -70,6 +95,7 @@ class Runner:
         self.used = list(dict.fromkeys((*self._order, *generator.embedded, *overwritten)))
         self._walk = slots.walk(self.used)
         self._ties = slots.ties(self.used)
+        self._meta = MetaCheck(program, slots, self.used) if is_on_meta else None
 
     def __call__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         for tie in self._ties:
@@ -77,6 +103,8 @@ class Runner:
         weights = dict(zip(self.used, self._walk.tensors(module), strict=True))
         inputs = self._inputs.flatten(args, kwargs)
         self._inputs.check(inputs)
+        if self._meta:
+            self._meta.check(weights, inputs)
         for at in self._tokens:
             inputs.insert(at, None)
         run = self._traceable if torch.compiler.is_compiling() else self._quick
@@ -129,9 +157,9 @@ class Executable:
     def mode(self) -> BakedMode:
         return baked_mode(self.program, self._ops)
 
-    def runner(self, program: Program, slots: Slots) -> Runner:
+    def runner(self, program: Program, slots: Slots, is_on_meta: bool) -> Runner:
         """`program` is `self.program`, or that retargeted."""
-        return Runner(program, self._ops, self._weights, slots)
+        return Runner(program, self._ops, self._weights, slots, is_on_meta)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executable, (self._stored, self._policy, self._weights)

@@ -49,6 +49,8 @@ class GraphPart(nn.Module):
         return super().train(mode)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__dict__":  # how DataParallel fills a new replica
+            return super().__setattr__(name, value)
         position = self._torchcask_position()
         if name in position.weights:
             self._torchcask_check_weight(name, value)

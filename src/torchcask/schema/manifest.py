@@ -77,6 +77,11 @@ class Weight(Row, frozen=True):
     role: Role
     tensor: int
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is neither a parameter nor a buffer."""
+        return self.role in ("constant", "embedded")
+
 
 class Entry(Section, frozen=True):
     """A program. `weights` leads from the names that it uses to the manifest's weights."""

@@ -17,7 +17,7 @@ from torchcask.schema.arguments import Argument
 from torchcask.schema.script import Script, Shapes
 from torchcask.script.bodies import BodyDecoder, Target, link_script
 from torchcask.script.classes import TypeDecoder
-from torchcask.script.module import adopt
+from torchcask.script.module import adopt, keep_on_meta
 from torchcask.script.probes import C
 from torchcask.script.shapes import ShapeDecoder
 from torchcask.script.sharing import first_of_each_kind
@@ -60,6 +60,8 @@ def load_script(
         if not is_early:
             builder.attempt(builder.declare)
         module: torch.nn.Module = builder.attempt(builder.instantiate)
+    if device == "meta" and (script.devices() or any(w.is_constant for w in manifest.weights)):
+        keep_on_meta(module)
     return module if dtype is None else module.to(dtype)
 
 

@@ -1,8 +1,8 @@
 """A TorchScript module to a file's contents."""
 
 import itertools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -15,17 +15,16 @@ from torchcask.operators.linking import opsets
 from torchcask.operators.substitutes import ORIGINALS
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
+from torchcask.schema.manifest import Role
 from torchcask.schema.program import Operator
 from torchcask.schema.script import Block, Script, Shapes, Statement
 from torchcask.schema.table import Table
 from torchcask.script import probes
 from torchcask.script.shapes import ShapeEncoder
 from torchcask.script.state import StateEncoder, source_place
+from torchcask.tensors.encoding import Home
 from torchcask.tensors.storages import addresses_storage
 from torchcask.tensors.weights import WeightTable
-
-if TYPE_CHECKING:
-    from torchcask.importers.homes import ScriptHomes
 
 _KEPT_CALL = "prim::KeptCallMethod"
 
@@ -34,10 +33,10 @@ def encode_script(
     module: Any,
     metadata: Mapping[str, Any] | None,
     opset_version: Mapping[str, int] | None,
-    homes: "ScriptHomes | None" = None,
+    find_homes: Callable[[list[tuple[str, Role, torch.Tensor]]], Home] | None = None,
 ) -> Contents:
-    """`homes` knows the devices of a module that was read from a file."""
-    table = WeightTable((), homes.of if homes else None)
+    """`find_homes` is given the weights of a module from a file, and knows their saved devices."""
+    table = WeightTable(())
     state = StateEncoder(module._c, table.tensors)
     state.module(module, module._c, "")
     bodies, types = _Bodies(state), state.types
@@ -62,10 +61,7 @@ def encode_script(
         tuple(state.objects),
     )
     rows_by_name = table.add_program("forward", "script", state.weights)
-    if homes:
-        for _, role, tensor in state.weights:
-            homes.match(tensor, role)
-    table.tensors.finish()
+    table.tensors.finish(find_homes(state.weights) if find_homes else None)
     _check_addressing(
         script, [n for n, row in rows_by_name.items() if not table.tensors.is_intact(row)]
     )

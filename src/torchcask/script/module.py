@@ -1,7 +1,7 @@
 """The `ScriptModule` that `load` returns. What it cannot honour, it refuses with a `CaskError`."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, cast
 
 import torch
@@ -50,6 +50,7 @@ class LoadedScriptModule(RecursiveScriptModule):
         if not (self._c.hasattr(name) or name == "training"):
             check_new_attribute(name, value, is_root=vars(self).get("_torchcask_is_root", False))
         _check_untying(self, name)
+        _check_staying_on_meta(self, [value])
         with _refusing(f"take this value for {name!r}"):
             super().__setattr__(name, value)
 
@@ -72,18 +73,25 @@ class LoadedScriptModule(RecursiveScriptModule):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
+        _check_staying_on_meta(self, state_dict.values() if assign else ())
         for module in self.modules() if assign else ():  # before any weight has changed
             for name in vars(module).get("_torchcask_ties", ()):
                 _check_untying(module, name)
         return super().load_state_dict(state_dict, strict, assign)
 
+    def _adopt_copy(self, copy: Any) -> "LoadedScriptModule":
+        twin = adopt(copy)
+        if "_torchcask_on_meta" in vars(self):
+            keep_on_meta(twin)
+        return twin
+
     def __copy__(self) -> "LoadedScriptModule":
-        return adopt(super().__copy__())
+        return self._adopt_copy(super().__copy__())
 
     def __deepcopy__(self, memo: dict[int, Any] | None) -> "LoadedScriptModule":
         # torch's copy of a parameter is a result computed from it, which no optimizer takes.
         with torch.no_grad():
-            twin = adopt(super().__deepcopy__(memo))
+            twin = self._adopt_copy(super().__deepcopy__(memo))
         copies: dict[int, nn.Parameter] = {}
         for old, new in zip(self.modules(), twin.modules(), strict=True):
             for name, parameter in old.named_parameters(recurse=False, remove_duplicate=False):
@@ -105,6 +113,21 @@ def adopt(root: Any) -> LoadedScriptModule:
             vars(module).setdefault("_torchcask_ties", {})[name] = native
     vars(root)["_torchcask_is_root"] = True
     return root  # type: ignore[no-any-return]
+
+
+def keep_on_meta(root: nn.Module) -> None:
+    """For a module whose graphs have devices or constants on `meta`."""
+    for module in root.modules():
+        vars(module)["_torchcask_on_meta"] = True
+
+
+def _check_staying_on_meta(module: Any, values: Iterable[Any]) -> None:
+    is_real = any(isinstance(value, torch.Tensor) and not value.is_meta for value in values)
+    if is_real and "_torchcask_on_meta" in vars(module):
+        raise UnsupportedError(
+            "the module's graphs are on the device meta, and cannot compute with real weights. "
+            "Load the file on a real device."
+        )
 
 
 def _check_untying(module: Any, name: str) -> None:

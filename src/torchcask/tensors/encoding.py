@@ -30,9 +30,7 @@ _INTEGERS = {"qint8": torch.int8, "quint8": torch.uint8, "qint32": torch.int32}
 class TensorTable:
     """Collects tensors, and then works out which memory they share."""
 
-    def __init__(self, home: Home | None = None) -> None:
-        """`home` gives the device to record for a storage, if that is not the one it is on."""
-        self._home = home
+    def __init__(self) -> None:
         self.tensors: list[m.Tensor] = []
         self.storages: list[m.Storage] = []
         self.blocks: dict[int, Blocks] = {}
@@ -96,15 +94,18 @@ class TensorTable:
         same_memory = one.storage._cdata == other.storage._cdata and one.begin == other.begin
         return same_memory and self.tensors[first] == self.tensors[second]
 
-    def finish(self) -> None:
-        """Numbers the storages in order of first use, and places each view in its own."""
+    def finish(self, home: Home | None = None) -> None:
+        """Numbers the storages in order of first use, and places each view in its own.
+
+        `home` gives the device to record for a storage, if that is not the one that it is on.
+        """
         self._regions = dict(zip(self._extents, regions(list(self._extents.values())), strict=True))
         numbers: dict[Region, int] = {}
         for row, region in self._regions.items():
             if region not in numbers:
                 numbers[region] = len(self.storages)
                 storage = self._extents[row].storage
-                device = self._home(storage) if self._home else str(region.device)
+                device = home(storage) if home else str(region.device)
                 self.storages.append(m.Storage(region.size, device))
                 if region.device.type != "meta":
                     self.blocks[numbers[region]] = region.blocks

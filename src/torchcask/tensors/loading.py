@@ -55,7 +55,7 @@ class Placement(NamedTuple):
             return homes
         targets = {index: home if home == "meta" else self.device for index, home in homes.items()}
         if self.changes is not None and "cpu" not in self.changes and self.device != "cpu":
-            state = (w for w in manifest.weights if w.role not in ("constant", "embedded"))
+            state = (w for w in manifest.weights if not w.is_constant)
             moving = {view.storage for weight in state for view in manifest.views(weight.tensor)}
             targets |= {i: "cpu" for i, home in homes.items() if home == "cpu" and i not in moving}
         return targets

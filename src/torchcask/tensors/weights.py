@@ -11,15 +11,15 @@ from torchcask.errors import UnsupportedError, UsageError
 from torchcask.limits import MAX_NESTING, check_limit
 from torchcask.schema.manifest import Entry, Manifest, Role, Weight
 from torchcask.schema.program import Program
-from torchcask.tensors.encoding import Home, TensorTable
+from torchcask.tensors.encoding import TensorTable
 from torchcask.version import __version__
 
 
 class WeightTable:
     """One namespace for all programs. A name that is taken by another tensor moves aside."""
 
-    def __init__(self, program_names: Iterable[str], home: Home | None = None) -> None:
-        self.tensors = TensorTable(home)
+    def __init__(self, program_names: Iterable[str]) -> None:
+        self.tensors = TensorTable()
         self._programs = set(program_names)
         self._weights: list[Weight] = []
         self._places: dict[str, int] = {}

@@ -71,14 +71,14 @@ def _import(archive: TorchZip, trust: bool) -> Contents:
         programs.append(program)
         details.append(described)
     weights = WeightReader(archive, trust, models)
-    table = WeightTable(names, weights.homes.of)
+    table = WeightTable(names)
     rows = []
     for model, name, program in zip(models, names, programs, strict=True):
         state = dict(weights.read(model, "weights"))
         constants = dict(weights.read(model, "constants"))
         verify_program(program, state.keys() | constants.keys())
         rows.append(table.add_program(name, "export", program_weights(program, state, constants)))
-    table.tensors.finish()
+    table.tensors.finish(weights.homes.of)
     for program, used in zip(programs, rows, strict=True):
         check_addressing(program, used, table.tensors)
     return Contents(table.manifest(None), programs, details, table.tensors.blocks)
