@@ -5,13 +5,31 @@ from contextlib import contextmanager
 
 
 class CaskError(Exception):
-    """The base of every torchcask error. `file` is the file that it is about, if any."""
+    """The base of every torchcask error.
+
+    Attributes:
+        file: The name of the file that it is about, if there is one.
+        record: The record of that file that is at fault, such as `storages/3`, if one is.
+        subject: What the message calls that record, such as the weight that it holds.
+    """
 
     file: str | None = None
+    record: str | None = None
+    subject: str | None = None
 
     def __str__(self) -> str:
         message = super().__str__()
-        return printable(f"{self.file}: {message}" if self.file else message)
+        if self.subject:
+            message = f"{self.subject} {message}"
+        if self.file:
+            message = f"{self.file}: {message}"
+        return printable(message)
+
+    def in_record(self, record: str) -> "CaskError":
+        """Makes a record the subject of the message. A layer above may know a better name."""
+        self.record = record
+        self.subject = f"record {record!r}"
+        return self
 
 
 class AccessError(CaskError):

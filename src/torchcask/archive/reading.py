@@ -46,7 +46,6 @@ class Archive:
             self.encoding = found[0]
             self.manifest = self._decode(manifest_record(self.encoding), Manifest)
             verify_manifest(self.manifest)
-            reader.describe = _RecordNames(self.manifest).describe
             self._verify_sizes()
         except BaseException:
             reader.close()
@@ -186,7 +185,7 @@ class Archive:
         for name, size in sizes.items():
             record = self.reader.records.get(name)
             if record is None or record.size != size:
-                what = self.reader.describe(name)
+                what = _RecordNames(self.manifest).describe(name)
                 raise InvalidError(f"{what} has no record of the size that the manifest gives")
 
 

@@ -55,7 +55,7 @@ class TorchZip:
         start = members.start(full)
         mapping = None if info.compress_type or start % ALIGNMENT else members.source.mapping()
         if mapping is None:
-            members.read_into(full, 0, data := allocate(info.file_size), repr(path))
+            members.read_into(full, 0, data := allocate(info.file_size))
         else:
             data = mapping[start : start + info.file_size]
         # torch never looks at these, and can be told to leave them zero.

@@ -235,10 +235,7 @@ class DirectoryReader(Reader):
 
     def _open(self, record: Record) -> FileSource:
         """Links are followed, as model caches are made of them; only listed bytes pass."""
-
-        def what() -> str:
-            return f"{self.describe(record.name)} (in {record.place})"
-
+        where = f"(in {record.place})"
         try:
             source = _open(os.path.join(self._root, str(record.place)))
         except (FileNotFoundError, NotADirectoryError):
@@ -247,13 +244,16 @@ class DirectoryReader(Reader):
                     "it was saved again after it was opened, and the old weights are gone. Open it "
                     "again."
                 ) from None
-            raise DamagedError(f"{what()} is missing. {FETCH_AGAIN}") from None
+            fault = f"{where} is missing. {FETCH_AGAIN}"
+            raise DamagedError(fault).in_record(record.name) from None
         if source.size != record.size:
             with contextlib.closing(source):
                 pointer = re.match(rb"version \S*git-lfs", source.read(0, min(source.size, 64)))
             if pointer:
-                raise ForeignFileError(f"{what()} is a git-lfs pointer. Run `git lfs pull`.")
-            raise DamagedError(f"{what()} has the wrong size. {FETCH_AGAIN}")
+                fault = f"{where} is a git-lfs pointer. Run `git lfs pull`."
+                raise ForeignFileError(fault).in_record(record.name)
+            fault = f"{where} has the wrong size. {FETCH_AGAIN}"
+            raise DamagedError(fault).in_record(record.name)
         return source
 
     def _was_saved_again(self) -> bool:

@@ -98,8 +98,6 @@ class Reader(ABC):
     def __init__(self, records: Sequence[Record], version: int) -> None:
         self.version = version  # of the format that the file was written in
         self.records = {record.name: record for record in records}
-        # What messages call a record. A caller who knows better may replace it.
-        self.describe: Callable[[str], str] = lambda name: f"record {name!r}"
         self._runs: dict[str, list[Record]] = {}  # the neighbours of each record
         self._fetched: dict[str, dict[str, memoryview]] = {}  # the latest run in each folder
 
@@ -130,7 +128,7 @@ class Reader(ABC):
 
     def record(self, name: str) -> Record:
         if name not in self.records:
-            raise InvalidError(f"{self.describe(name)} is missing")
+            raise InvalidError("is missing").in_record(name)
         return self.records[name]
 
     def check(self, pieces: Sequence[Piece]) -> None:
@@ -142,9 +140,9 @@ class Reader(ABC):
                     != record.checksums[first : first + 8]
                 ):
                     raise DamagedError(
-                        f"{self.describe(record.name)} fails its checksum (its bytes {at:,} to "
+                        f"fails its checksum (its bytes {at:,} to "
                         f"{min(at + CHUNK, record.size):,}). {FETCH_AGAIN}"
-                    )
+                    ).in_record(record.name)
 
     def fill(self, pieces: Sequence[Piece]) -> None:
         self.fetch(pieces)
@@ -152,7 +150,7 @@ class Reader(ABC):
 
     def read_metadata(self, name: str) -> bytearray:
         record = self.record(name)
-        check_limit(f"the size of {self.describe(name)}", record.size, MAX_METADATA_BYTES)
+        check_limit(f"the size of record {name!r}", record.size, MAX_METADATA_BYTES)
         data = bytearray(record.size)
         self.read_into(Piece(record, 0, memoryview(data)))
         return data

@@ -178,9 +178,8 @@ class PackedReader(Reader):
     def verify_padding(self, record: Record) -> None:
         end = int(record.place) + record.size
         if any(self._source.read(end, -end % self._alignment)):
-            raise DamagedError(
-                f"the padding after {self.describe(record.name)} is not zero. {FETCH_AGAIN}"
-            )
+            fault = f"is followed by padding that is not zero. {FETCH_AGAIN}"
+            raise DamagedError(fault).in_record(record.name)
 
     def close(self) -> None:
         self._source.close()

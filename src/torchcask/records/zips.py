@@ -82,7 +82,9 @@ def zip_faults(what: str) -> Iterator[None]:
     ) as error:  # fmt: skip
         if getattr(error, "errno", None):
             raise
-        raise DamagedError(f"{what} is unreadable ({error}). {FETCH_AGAIN}") from None
+        damage = DamagedError(f"is unreadable ({error}). {FETCH_AGAIN}")
+        damage.subject = what
+        raise damage from None
 
 
 def open_zip(source: Source) -> zipfile.ZipFile:
@@ -165,13 +167,13 @@ class Members:
             self._starts[path] = start
         return self._starts[path]
 
-    def read_into(self, path: str, offset: int, buffer: memoryview, what: str) -> None:
+    def read_into(self, path: str, offset: int, buffer: memoryview) -> None:
         info, start = self.infos[path], self.start(path)
         if info.compress_type == zipfile.ZIP_STORED:
             return self.source.read_into(start + offset, [buffer])
         # `zipfile` inflates all the LZMA that it reads, and reads as much as it is asked to give.
         step = 4096 if info.compress_type == zipfile.ZIP_LZMA else BLOCK
-        with zip_faults(what):
+        with zip_faults(repr(path)):
             stream, at = self._streams.pop(path, (None, 0))
             if stream is None or at > offset:
                 stream, at = self._inflater(info, start), 0
@@ -198,7 +200,7 @@ class Members:
         check_limit(f"the size of {path!r}", size, limits.MAX_METADATA_BYTES)
         self.start(path)
         data = bytearray(size)
-        self.read_into(path, 0, memoryview(data), repr(path))
+        self.read_into(path, 0, memoryview(data))
         return data
 
 
@@ -221,7 +223,7 @@ class ZipReader(Reader):
         info = self._members.infos.get(self._path(record))
         if info is None or info.file_size != record.size:
             fault = "has the wrong size" if info else "is missing from the zip"
-            raise DamagedError(f"{self.describe(name)} {fault}. {FETCH_AGAIN}")
+            raise DamagedError(f"{fault}. {FETCH_AGAIN}").in_record(name)
         return record
 
     def _path(self, record: Record) -> str:
@@ -231,7 +233,12 @@ class ZipReader(Reader):
         with self.holding(pieces):
             for record, start, buffer in pieces:
                 path = self._path(record)
-                self._members.read_into(path, start, buffer, self.describe(record.name))
+                try:
+                    self._members.read_into(path, start, buffer)
+                except DamagedError as error:
+                    if error.subject:
+                        error.in_record(record.name)
+                    raise
 
     def holding(self, pieces: Sequence[Piece]) -> contextlib.AbstractContextManager[None]:
         whole = (piece.record for piece in pieces if len(piece.buffer) == piece.record.size)
