@@ -1,15 +1,7 @@
-"""Whole PyTorch programs in one file. Importing this package does not import torch."""
+"""PyTorch programs and checkpoints in one file. Importing this package does not import torch."""
 
-from torchcask.api import (
-    deserialize,
-    load,
-    load_exported,
-    open,
-    register_op_handler,
-    register_upgrader,
-    save,
-    serialize,
-)
+import importlib
+
 from torchcask.errors import (
     AccessError,
     CaskError,
@@ -31,7 +23,10 @@ from torchcask.version import __version__
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torchcask import distributed
-    from torchcask.archive.reading import Archive, StoredTensor
+    from torchcask.api.browsing import Archive, Info, StoredTensor, info, open
+    from torchcask.api.extending import register_op_handler, register_upgrader
+    from torchcask.api.loading import deserialize, load, load_exported, load_state
+    from torchcask.api.saving import save, save_state, serialize
     from torchcask.conversion import convert
 
 __all__ = [
@@ -42,6 +37,7 @@ __all__ = [
     "DamagedError",
     "ForbiddenError",
     "ForeignFileError",
+    "Info",
     "InputError",
     "InvalidError",
     "LimitError",
@@ -55,28 +51,35 @@ __all__ = [
     "convert",
     "deserialize",
     "distributed",
+    "info",
     "load",
     "load_exported",
+    "load_state",
     "open",
     "register_op_handler",
     "register_upgrader",
     "save",
+    "save_state",
     "serialize",
 ]
 
-
-_ON_FIRST_USE = {
-    "Archive": "archive.reading",
-    "StoredTensor": "archive.reading",
+# Each name's module is imported on first use: a load must not pay for the imports of a save.
+_MODULES = {
+    **dict.fromkeys(("Archive", "Info", "StoredTensor", "info", "open"), "api.browsing"),
+    **dict.fromkeys(("register_op_handler", "register_upgrader"), "api.extending"),
+    **dict.fromkeys(("deserialize", "load", "load_exported", "load_state"), "api.loading"),
+    **dict.fromkeys(("save", "save_state", "serialize"), "api.saving"),
     "convert": "conversion",
-    "distributed": "distributed",
 }
 
 
 def __getattr__(name: str) -> object:
-    import importlib
-
-    if name not in _ON_FIRST_USE:
+    if name == "distributed":
+        return importlib.import_module("torchcask.distributed")
+    if name not in _MODULES:
         raise AttributeError(f"module 'torchcask' has no attribute {name!r}")
-    module = importlib.import_module(f"torchcask.{_ON_FIRST_USE[name]}")
-    return module if name == "distributed" else getattr(module, name)
+    return getattr(importlib.import_module(f"torchcask.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

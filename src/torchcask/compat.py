@@ -49,3 +49,8 @@ def guards_may_be_a_node() -> bool:
     if hasattr(_unlift, "_ok_to_generate_guards_fn"):
         return bool(_unlift._ok_to_generate_guards_fn())
     return not any("executorch" in f.f_code.co_filename for f, _ in traceback.walk_stack(None))
+
+
+def has_dimension_names(tensor: Any) -> bool:
+    """Later versions have no named tensors."""
+    return hasattr(torch.Tensor, "has_names") and bool(tensor.has_names())

@@ -9,8 +9,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from torchcask import api
-from torchcask.errors import about
+from torchcask.api.browsing import Archive
 from torchcask.records.locations import Location, StorageOptions
 from torchcask.tensors.slices import Selection, read_tensors
 from torchcask.values.arguments import decode_dtype
@@ -19,20 +18,32 @@ __all__ = ["Reader"]
 
 
 class Reader(StorageReader):
-    """For `torch.distributed.checkpoint.load(state_dict, storage_reader=Reader(src))`.
+    """A storage reader for `torch.distributed.checkpoint`, over a file's tensors.
 
-    `prefix` goes before each weight's name: "model." for `{"model": model.state_dict()}`.
+    Args:
+        src: A path, an fsspec URL or a binary file object.
+        prefix: Goes before each weight's name. "model." fits `{"model": model.state_dict()}`.
+        storage_options: Passed to the URL's fsspec back end.
+
+    Raises:
+        CaskError: The file cannot be opened, for the reason that the subclass tells.
+
+    Example:
+        >>> reader = torchcask.distributed.Reader("model.cask")
+        >>> torch.distributed.checkpoint.load(model.state_dict(), storage_reader=reader)
     """
 
     def __init__(
         self, src: Location, *, prefix: str = "", storage_options: StorageOptions = None
     ) -> None:
-        self._prefix, self._options = prefix, storage_options
+        self._prefix = prefix
+        self._options = storage_options
         self._open(src)
 
     def _open(self, src: Location) -> None:
-        self._archive = api.open(src, storage_options=self._options)
-        self._tensors = {self._prefix + name: t for name, t in self._archive.tensors.items()}
+        self._archive = Archive.open(src, self._options)
+        tensors = self._archive.tensors
+        self._tensors = {self._prefix + name: tensors[name] for name in tensors}
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -66,9 +77,9 @@ class Reader(StorageReader):
         return Selection(self._tensors[item.storage_index.fqn].index, index)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        # In the file's order, so that neighbours are read together.
+        # They are read in the file's order, so that neighbours come together.
         items = sorted(plan.items, key=lambda item: self._selection(item).row)
-        with about(self._archive.name):
+        with self._archive.reporting():
             parts = read_tensors(self._archive, map(self._selection, items))
             for item, part in zip(items, parts, strict=True):
                 target = planner.resolve_tensor(item).detach()

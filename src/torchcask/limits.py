@@ -7,15 +7,19 @@ from collections.abc import Iterable, Iterator
 
 from torchcask.errors import LimitError
 
-# Any record that is not a storage or an attached file, and the index.
+# The index, and each record of schema: the manifest, a program, its details, a tree of state.
 MAX_METADATA_BYTES = 128 << 20
 # Values in one such record, counted before any is built. This bounds the number of nodes,
 # tensors and records alike.
 MAX_METADATA_ITEMS = 16_000_000
 # Lists in lists, graphs in graphs, types in types, and terms in an expression.
 MAX_NESTING = 64
-# Modules in modules, and frames in a stack of source places.
+# Modules in modules, and frames in a stack of source locations.
 MAX_PATH_DEPTH = 256
+# Containers in containers, in a tree of state.
+MAX_STATE_DEPTH = 128
+# Keys of one hash in a dict or set of a tree of state. Inserting them takes quadratic time.
+MAX_EQUAL_HASHES = 256
 # Tensor subclasses in tensor subclasses.
 MAX_SUBCLASS_NESTING = 8
 # Plain tensors in one tensor subclass, at any depth.
@@ -30,7 +34,7 @@ MAX_TYPE_SIZE = 16_384
 MAX_NAME_LENGTH = 4096
 # Characters in the paths to all of a call's inputs or outputs. Each repeats the keys above it.
 MAX_PATHS_LENGTH = 8 << 20
-# Characters in a program's stack traces, listing or drawing, which repeat its names and types.
+# Characters in a program's stack traces, listing or drawing, or in the names of a state's tensors.
 MAX_TEXT_LENGTH = 64 << 20
 # Characters in an operator's schema.
 MAX_SCHEMA_LENGTH = 16_384
@@ -51,7 +55,7 @@ def check_limit(what: str, found: int, limit: int) -> None:
     if found > limit:
         raise LimitError(
             f"{what} is {found:,}, past the limit of {limit:,}. No real model comes near it: "
-            "distrust the file, or split the program if it is yours."
+            "distrust the file. If it is yours, split the program, or keep long lists as tensors."
         )
 
 

@@ -1,1 +1,1 @@
-"""A manifest over records: the schema and the weights' bytes, into a file and out of it."""
+"""A manifest over records: the schema and the tensors' bytes, into a file and out of it."""

@@ -1,15 +1,107 @@
-"""Brings what format 1 stored into the present schema."""
+"""Format 1: the types that it stored, and how they become the present schema.
+
+A type that format 2 left as it was is shared with the present schema. A test holds each of those to
+its released definition: before changing one, copy it here.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from torchcask.schema.manifest import Weight
-from torchcask.schema.script import Field, Object, Script, ScriptType
+from torchcask.archive.decoding import Decoder
+from torchcask.kinds import KINDS
+from torchcask.schema import manifest as present
+from torchcask.schema import script as s
+from torchcask.schema.arguments import Row, Section
+from torchcask.schema.contents import MANIFEST_SECTION, AnyProgram, program_section
+from torchcask.schema.manifest_verifier import verify_manifest
+from torchcask.schema.script import Field, Object
+
+# The types that format 1 stored
 
 
-def migrate_script(script: Script, weights: Sequence[Weight]) -> Script:
+class Storage(Row, frozen=True):
+    size: int
+    device: str = "cpu"
+
+
+class Weight(Row, frozen=True):
+    name: str
+    role: Literal["parameter", "buffer", "transient", "constant", "embedded"]
+    tensor: int
+
+
+class Entry(Section, frozen=True):
+    name: str
+    kind: Literal["export", "script"]
+    weights: dict[str, int]
+
+
+class Manifest(Section, frozen=True):
+    torchcask_version: str
+    torch_version: str
+    metadata: dict[str, Any]
+    programs: tuple[Entry, ...]
+    weights: tuple[Weight, ...]
+    tensors: tuple[present.Tensor, ...]
+    storages: tuple[Storage, ...]
+
+
+class ScriptType(s.ScriptType, frozen=True):
+    kind: Literal[
+        "Tensor", "int", "float", "complex", "number", "bool", "str", "None", "Any", "Device",
+        "Generator", "Stream", "List", "Dict", "Optional", "Union", "Tuple", "Future",
+        "NamedTuple", "Enum", "Class", "Module", "Interface", "ModuleInterface",
+    ]  # fmt: skip
+
+
+class Script(s.Script, frozen=True):
+    types: tuple[ScriptType, ...]
+
+
+# The migration
+
+
+class Format1Decoder(Decoder):
+    def manifest(self) -> present.Manifest:
+        manifest = _migrate_manifest(self._section(MANIFEST_SECTION, Manifest))
+        verify_manifest(manifest)
+        return manifest
+
+    def program(self, index: int, manifest: present.Manifest) -> AnyProgram:
+        entry = manifest.programs[index]
+        if entry.kind != "script":
+            return super().program(index, manifest)
+        stored = self._section(program_section(index), Script)
+        fields = asdict(stored)
+        fields["types"] = tuple(s.ScriptType(**asdict(each)) for each in stored.types)
+        script = s.Script(**fields)
+        KINDS[entry.kind].verify.get()(script, entry, manifest)
+        return _order_values(script, manifest.weights)
+
+
+def _migrate_manifest(old: Manifest) -> present.Manifest:
+    """Format 1 has no table of modules. The names of an exported program's weights imply one."""
+    modules: Sequence[present.Module] = ()
+    if any(entry.kind == "export" for entry in old.programs):
+        tree = present.ModuleTree()
+        tree.add_owners(weight.name for weight in old.weights)
+        modules = tree.modules
+    return present.Manifest(
+        torchcask_version=old.torchcask_version,
+        torch_version=old.torch_version,
+        metadata=old.metadata,
+        programs=tuple(present.Entry(each.name, each.kind, each.weights) for each in old.programs),
+        weights=tuple(present.Weight(each.name, each.role, each.tensor) for each in old.weights),
+        tensors=old.tensors,
+        storages=tuple(present.Storage(each.size, each.device) for each in old.storages),
+        modules=tuple(modules),
+    )
+
+
+def _order_values(script: s.Script, weights: Sequence[present.Weight]) -> s.Script:
     """Puts each module's values in the order of its type's fields. `script` must be verified.
 
     Format 1 listed a module's parameters and buffers that were not None, then its other attributes
@@ -37,11 +129,11 @@ def migrate_script(script: Script, weights: Sequence[Weight]) -> Script:
     return replace(script, types=tuple(types), objects=tuple(objects))
 
 
-def _is_submodule(script: Script, field: Field) -> bool:
+def _is_submodule(script: s.Script, field: Field) -> bool:
     return script.types[field.type].kind in ("Module", "ModuleInterface")
 
 
-def _written_order(script: Script, stored: ScriptType, own: Mapping[str, Field]) -> list[str]:
+def _written_order(script: s.Script, stored: s.ScriptType, own: Mapping[str, Field]) -> list[str]:
     submodules = [field.name for field in stored.fields if _is_submodule(script, field)]
     attributes = {field.name for field in stored.fields}.difference(submodules, own)
     return [*own, *sorted(attributes), *submodules]
@@ -57,7 +149,7 @@ def _with_roles(
     return (*merged.values(), *(field for field in fields if field.name not in merged))
 
 
-def _weights_by_object(script: Script, weights: Sequence[Weight]) -> dict[int, dict[str, Field]]:
+def _weights_by_object(script: s.Script, weights: Sequence[present.Weight]) -> dict[int, dict[str, Field]]:
     """The fields that hold each module's parameters and buffers, with those roles."""
     positions = [
         {field.name: at for at, field in enumerate(stored.fields)} for stored in script.types
@@ -78,7 +170,7 @@ def _weights_by_object(script: Script, weights: Sequence[Weight]) -> dict[int, d
     return found
 
 
-def _follow(script: Script, positions: Sequence[Mapping[str, int]], path: list[str]) -> int | None:
+def _follow(script: s.Script, positions: Sequence[Mapping[str, int]], path: list[str]) -> int | None:
     """The object at a path of submodules. Those came last, so their positions were always right."""
     index = len(script.objects) - 1
     for name in path:

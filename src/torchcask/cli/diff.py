@@ -1,141 +1,117 @@
-"""What differs between two files. Layouts, versions and source places do not count."""
+"""What differs between two files. Layouts, versions and source locations do not count."""
 
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from msgspec.structs import replace
-
-from torchcask.archive.contents import AnyProgram
-from torchcask.archive.reading import Archive
+from torchcask.archive.store import Store
 from torchcask.cli.line_diff import changed_lines
-from torchcask.cli.listing import listing
-from torchcask.cli.summary import describe_program, describe_weights, program_lines
-from torchcask.cli.tensor_diff import Pair, compare_views
+from torchcask.cli.report import program_lines
+from torchcask.cli.state_diff import state_differences
+from torchcask.cli.summary import describe, listing, program_summary
+from torchcask.cli.weight_diff import weight_differences
+from torchcask.limits import limited_text
 from torchcask.records.interface import Progress
-from torchcask.schema.manifest import Manifest, View, file_record
+from torchcask.schema.manifest import Module, extension_record, file_record
 
 _MOST_LINES = 200
 
 
-def differences(old: Archive, new: Archive, progress: Progress) -> Iterator[str]:
+def differences(old: Store, new: Store, progress: Progress) -> Iterator[str]:
     yield from _titled("metadata", _changed_lines(_metadata_lines(old), _metadata_lines(new)))
-    for name in {**dict.fromkeys(old.programs), **dict.fromkeys(new.programs)}:
-        if name in old.programs and name in new.programs:
-            yield from _program_differences(name, old.programs[name], new.programs[name])
-        else:
-            yield f"program {name}: {'removed' if name in old.programs else 'added'}"
-    yield from _titled("files", _file_differences(old, new))
-    yield from _titled("weights", _weight_differences(old, new, progress))
+    yield from _program_differences(old, new)
+    yield from _titled("state", _shortened(state_differences(old.state(), new.state())))
+    yield from _titled("modes", _shortened(_changes(_modes(old), _modes(new))))
+    yield from _titled("files", _changes(_file_digests(old), _file_digests(new)))
+    yield from _titled("extensions", _changes(_extension_digests(old), _extension_digests(new)))
+    yield from _titled("weights", weight_differences(old, new, progress))
 
 
 def _titled(title: str, lines: Iterable[str]) -> Iterator[str]:
-    for at, line in enumerate(lines):
-        if not at:
+    for index, line in enumerate(lines):
+        if not index:
             yield f"{title}:"
         yield f"  {line}"
 
 
-def _metadata_lines(archive: Archive) -> list[str]:
-    return [
-        f"{key}: {json.dumps(value, sort_keys=True)}"
-        for key, value in sorted(archive.metadata.items())
-    ]
+def _shortened(lines: Iterator[str]) -> Iterator[str]:
+    yield from itertools.islice(lines, _MOST_LINES)
+    rest = sum(1 for _ in lines)
+    if rest:
+        yield f"... and {rest:,} more lines"
 
 
 def _changed_lines(old: list[str], new: list[str], context: int = 0) -> Iterator[str]:
     if old != new:
-        shown = changed_lines(old, new, context)
-        yield from itertools.islice(shown, _MOST_LINES)
-        if rest := sum(1 for _ in shown):
-            yield f"... and {rest:,} more lines"
+        yield from _shortened(changed_lines(old, new, context))
 
 
-def _program_differences(name: str, old: AnyProgram, new: AnyProgram) -> Iterator[str]:
-    def signature(program: AnyProgram) -> list[str]:
-        return [" ".join(line.split()) for line in program_lines(describe_program(program))]
-
-    yield from _titled(f"signature of {name}", _changed_lines(signature(old), signature(new)))
-    yield from _titled(
-        f"graph of {name}", _changed_lines(list(listing(name, old)), list(listing(name, new)), 2)
-    )
-
-
-def _file_differences(old: Archive, new: Archive) -> Iterator[str]:
-    def digests(archive: Archive) -> dict[str, bytes]:
-        found = {}
-        for index, file in enumerate(archive.manifest.files):
-            digest = hashlib.sha256()
-            for block in archive.stream(file_record(index)):
-                digest.update(block)
-            found[file.name] = digest.digest()
-        return found
-
-    before = digests(old)
-    after = digests(new)
-    for name in before | after:
-        if name not in before or name not in after:
-            yield f"{name}: {'removed' if name in before else 'added'}"
-        elif before[name] != after[name]:
+def _changes(old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:
+    for name in {**old, **new}:
+        if name not in new:
+            yield f"{name}: removed"
+        elif name not in old:
+            yield f"{name}: added"
+        elif old[name] != new[name]:
             yield f"{name}: changed"
 
 
-def _weight_differences(old: Archive, new: Archive, progress: Progress) -> Iterator[str]:
-    before, after = (
-        {w.name: (w, facts) for w, facts in zip(m.weights, describe_weights(m), strict=True)}
-        for m in (old.manifest, new.manifest)
-    )
-    pairs = {
-        name: _pairs(old.manifest, before[name][0].tensor, new.manifest, after[name][0].tensor)
-        for name in before.keys() & after.keys()
+def _metadata_lines(store: Store) -> list[str]:
+    metadata = store.manifest.metadata
+    return [f"{key}: {json.dumps(metadata[key], sort_keys=True)}" for key in sorted(metadata)]
+
+
+def _program_differences(old: Store, new: Store) -> Iterator[str]:
+    before = dict.fromkeys(entry.name for entry in old.manifest.programs)
+    after = dict.fromkeys(entry.name for entry in new.manifest.programs)
+    for change in _changes(before, after):
+        yield f"program {change}"
+    for name in filter(after.__contains__, before):
+        signatures = _changed_lines(_signature(old, name), _signature(new, name))
+        yield from _titled(f"signature of {name}", signatures)
+        old_code = list(listing(old, name, with_types=False))
+        new_code = list(listing(new, name, with_types=False))
+        yield from _titled(f"graph of {name}", _changed_lines(old_code, new_code, context=2))
+
+
+def _signature(store: Store, name: str) -> list[str]:
+    """Without the spaces that align its columns."""
+    lines = program_lines(program_summary(store, name, describe(store, name)))
+    return [" ".join(line.split()) for line in lines]
+
+
+def _modes(store: Store) -> dict[str, None]:
+    return dict.fromkeys(limited_text("the modes", _mode_lines(store.manifest.modules)))
+
+
+def _mode_lines(modules: Sequence[Module]) -> Iterator[str]:
+    """One for each module whose stored training flag is not its parent's."""
+    for module in modules:
+        inherited = None if module.parent is None else modules[module.parent].training
+        if module.training != inherited:
+            mode = {True: "train()", False: "eval()", None: "the graph's mode"}[module.training]
+            names = []
+            while module.parent is not None:
+                names.append(module.name)
+                module = modules[module.parent]
+            yield f"{mode} on {'.'.join(reversed(names)) or 'the root'}"
+
+
+def _digest(store: Store, record: str) -> bytes:
+    digest = hashlib.sha256()
+    for block in store.stream(record):
+        digest.update(block)
+    return digest.digest()
+
+
+def _file_digests(store: Store) -> dict[str, bytes]:
+    files = enumerate(store.manifest.files)
+    return {file.name: _digest(store, file_record(index)) for index, file in files}
+
+
+def _extension_digests(store: Store) -> dict[str, list[bytes]]:
+    return {
+        each.name: [_digest(store, extension_record(index, part)) for part in range(len(each.sizes))]
+        for index, each in enumerate(store.manifest.extensions)
     }
-    every = [pair for found in pairs.values() for pair in found or () if pair]
-    changes = dict(compare_views(old, new, every, progress))
-    for name in before | after:
-        if name not in before or name not in after:
-            facts = (before.get(name) or after[name])[1]
-            change = "removed" if name in before else "added"
-            yield f"{name}: {change}, {facts['dtype']}{facts['shape']}"
-            continue
-        (one, was), (other, now) = before[name], after[name]
-        keys = ("role", "dtype", "shape", "device", "tied_to", "shares_memory_with")
-        found = [
-            f"{key.replace('_', ' ')} {was[key]} -> {now[key]}"
-            for key in keys
-            if was[key] != now[key]
-        ]
-        if _settings(old.manifest, one.tensor) != _settings(new.manifest, other.tensor):
-            found.append("its kind, settings or requires_grad changed")
-        parts = pairs[name]
-        if parts is None:
-            found.append("its parts have other shapes")
-        for at, pair in enumerate(parts or ()):
-            if pair and pair in changes:
-                found.append(f"part {at}: " * (len(parts or ()) > 1) + changes[pair])
-        if found:
-            yield f"{name}: {'; '.join(found)}"
-
-
-def _settings(manifest: Manifest, row: int) -> Any:
-    """All of a tensor but its elements, its dtype and its shape."""
-    tensor = manifest.tensors[row]
-    if isinstance(tensor.form, View):
-        return tensor.requires_grad
-    parts = [_settings(manifest, part) for part in tensor.form.parts]
-    return tensor.requires_grad, parts, repr(replace(tensor.form, dtype="", shape=(), parts=()))
-
-
-def _pairs(old: Manifest, one: int, new: Manifest, other: int) -> list[Pair | None] | None:
-    """Each part of two tensors, where both have data. None if the parts do not correspond."""
-    firsts = old.views(one)
-    seconds = new.views(other)
-    if [view.shape for view in firsts] != [view.shape for view in seconds]:
-        return [] if len(firsts) == len(seconds) == 1 else None
-    return [
-        None
-        if "meta" in (old.storages[first.storage].device, new.storages[second.storage].device)
-        else Pair(first, second)
-        for first, second in zip(firsts, seconds, strict=True)
-    ]

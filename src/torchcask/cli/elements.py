@@ -36,7 +36,8 @@ def numbers(block: Any, view: View) -> Any:
 @functools.cache
 def _eight_bit_values(name: str) -> Any:
     exponent_bits, bias = _EIGHT_BIT[name]
-    codes, steps = np.arange(256), 2 ** (7 - exponent_bits)
+    codes = np.arange(256)
+    steps = 2 ** (7 - exponent_bits)
     exponent, fraction = np.divmod(codes & 127, steps)
     values = (fraction / steps + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
     if name.endswith("uz"):

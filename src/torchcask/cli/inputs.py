@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,13 +10,6 @@ from safetensors.torch import load_file
 
 from torchcask.cli.terminal import complain
 from torchcask.errors import InputError, UsageError, about
-from torchcask.runtime.structure import builder
-from torchcask.schema import program as p
-from torchcask.schema.arguments import Float, decode_float
-from torchcask.schema.details import Details
-from torchcask.schema.expressions import evaluator
-from torchcask.schema.script import ItemShapes, Method, Script, Shapes, TensorShape
-from torchcask.values.arguments import decode_argument, decode_dtype
 
 
 class Given:
@@ -28,17 +20,24 @@ class Given:
         self._named: dict[str, torch.Tensor] = {}
         self._unnamed: list[torch.Tensor] = []
         for spec in specs:
-            name, _, path = ("", "", spec) if os.path.exists(spec) else spec.partition("=")
-            with about(path or spec):
-                tensors = _read(path or spec)
-                if path and name and len(tensors) != 1:
-                    raise UsageError(f"it holds {len(tensors)} arrays. Give it without a name.")
-            for key, tensor in tensors.items():
-                is_numbered = re.fullmatch(r"arr_\d+", key)  # as `np.savez` names positional arrays
-                if key := name if path and name else "" if is_numbered else key:
-                    self._named[key] = tensor
-                else:
-                    self._unnamed.append(tensor)
+            name, _, path = spec.partition("=")
+            if not path or os.path.exists(spec):
+                self._add_file("", spec)
+            else:
+                self._add_file(name, path)
+
+    def _add_file(self, name: str, path: str) -> None:
+        with about(path):
+            tensors = _read(path)
+            if name and len(tensors) != 1:
+                raise UsageError(f"it holds {len(tensors)} arrays. Give it without a name.")
+        for key, tensor in tensors.items():
+            # `np.savez` calls its positional arrays arr_0, arr_1 and so on.
+            has_own_name = key and not re.fullmatch(r"arr_\d+", key)
+            if name or has_own_name:
+                self._named[name or key] = tensor
+            else:
+                self._unnamed.append(tensor)
 
     def take(self, *names: str) -> torch.Tensor | None:
         name = next((name for name in names if name in self._named), None)
@@ -47,7 +46,8 @@ class Given:
         return self._unnamed.pop(0) if self._unnamed else None
 
     def need(self, *names: str) -> torch.Tensor:
-        if (tensor := self.take(*names)) is None:
+        tensor = self.take(*names)
+        if tensor is None:
             found = f"; the files have {', '.join(map(repr, self._named))}" if self._named else ""
             raise UsageError(
                 f"there is no value for the input {names[0]!r}{found}. Add --input {names[0]}=FILE."
@@ -69,18 +69,17 @@ def _read(path: str) -> dict[str, torch.Tensor]:
             return load_file(path)
         found = np.load(path, allow_pickle=False)
         arrays = {"": found} if isinstance(found, np.ndarray) else dict(found)
-        tensors = {
-            k: torch.from_numpy(v.astype(v.dtype.newbyteorder("="), order="C"))
-            for k, v in arrays.items()
+        return {
+            name: torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+            for name, array in arrays.items()
         }
-    except Exception as error:  # each reader has its own
+    except Exception as error:  # Each library has its own classes.
         raise InputError(
             f"it is not a .safetensors, .npy or .npz file of numbers ({error}). Save it as one."
         ) from None
-    return tensors
 
 
-def _fitted(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+def fitted(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
     """NumPy makes float64 and int64 by default, and has no bfloat16."""
     if tensor.dtype == dtype or tensor.is_complex():
         return tensor
@@ -88,83 +87,13 @@ def _fitted(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor
     if torch.equal(cast.to(tensor.dtype), tensor):
         return cast
     if not (tensor.is_floating_point() and dtype.is_floating_point):
-        return tensor  # for the program to refuse
+        return tensor  # The program will refuse it.
     complain("note", f"input {name} was rounded from {tensor.dtype} to {dtype}")
     return cast
 
 
-def _random(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def random_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Integers are 0 or 1, which suits masks and any table of indices."""
     if dtype.is_floating_point or dtype.is_complex:
         return torch.randn(shape, dtype=torch.complex64 if dtype.is_complex else None).to(dtype)
     return torch.randint(0, 2, tuple(shape)).to(dtype)
-
-
-def exported_inputs(program: p.Program, details: Details, given: Given, device: str | None) -> Any:
-    """The call's positional and keyword arguments."""
-    hints = {
-        k: decode_float(s.hint) if isinstance(s.hint, Float) else s.hint
-        for k, s in details.symbols.items()
-    }
-    paths = [
-        path for name, tree in program.convention.parameters() for path in tree.leaf_paths(name)
-    ]
-
-    def values() -> Iterator[Any]:
-        for path, each in zip(paths, program.user_inputs(), strict=True):
-            names = path, each.port.name
-            if tensor := p.tensor_type(each.type):
-                dtype = decode_dtype(tensor.dtype)
-                if given.is_random:
-                    value = _random([evaluator(size)(hints, ()) for size in tensor.shape], dtype)
-                else:
-                    value = _fitted(given.need(*names), dtype, path)
-                yield value.to(device or tensor.device)
-            elif isinstance(each.type, p.SymbolicType):
-                yield (
-                    evaluator(each.type.expression)(hints, ())
-                    if given.is_random
-                    else given.need(*names).item()
-                )
-            elif isinstance(each.type, p.ConstantType):
-                yield decode_argument(each.type.value)
-
-    return builder(program.convention.inputs)(values())
-
-
-def script_inputs(
-    script: Script, method: Method, shapes: Shapes, given: Given, device: str | None
-) -> Any:
-    rows = next(
-        rows
-        for (_, each, _), rows in zip(script.bodies(), shapes.methods, strict=True)
-        if each is method
-    )
-
-    def random(row: int | None, kind: int) -> Any:
-        shape, found = None if row is None else shapes.shapes[row], script.types[kind]
-        if isinstance(shape, TensorShape) and shape.dtype and shape.shape is not None:
-            return _random([n or 1 for n in shape.shape], decode_dtype(shape.dtype)).to(
-                device or shape.device
-            )
-        if isinstance(shape, ItemShapes) and found.kind == "Tuple":
-            return tuple(map(random, shape.items, found.items))
-        raise UsageError(
-            "the module does not say what shapes its inputs have. Give them with --input."
-        )
-
-    kwargs = {}
-    for at, each in enumerate(method.parameters, start=1):
-        row = rows[at] if rows else None
-        if given.is_random:
-            if not each.default:
-                kwargs[each.name] = random(row, each.type)
-        elif (
-            value := given.take(each.name) if each.default else given.need(each.name)
-        ) is not None:
-            shape = None if row is None else shapes.shapes[row]
-            if isinstance(shape, TensorShape) and shape.dtype:
-                value = _fitted(value, decode_dtype(shape.dtype), each.name)
-            is_number = script.types[each.type].kind in ("int", "float", "bool")
-            kwargs[each.name] = value.item() if is_number else value.to(device)
-    return (), kwargs

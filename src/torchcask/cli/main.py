@@ -9,14 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
-from torchcask import api
+from torchcask.archive.store import Store
 from torchcask.cli.streams import OutputError, guard_streams
 from torchcask.cli.terminal import complain, progress_bar, say
 from torchcask.errors import AccessError, CaskError, CaskWarning, UsageError, about
 from torchcask.version import __version__
 
 app = typer.Typer(
-    help="Whole PyTorch programs in one file. FILE is a path or a URL.",
+    help="PyTorch programs and checkpoints in one file. FILE is a path or a URL.",
     epilog="Example: torchcask inspect model.cask",
     no_args_is_help=True,
     add_completion=False,
@@ -57,7 +57,7 @@ def _options(pairs: list[str] | None) -> dict[str, Any]:
 
 def _import(modules: list[str] | None) -> None:
     if modules:
-        sys.path.insert(0, os.getcwd())  # as `python -m` would
+        sys.path.insert(0, os.getcwd())  # `python -m` does this too.
     for module in modules or ():
         try:
             importlib.import_module(module)
@@ -93,14 +93,16 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
     storage: Storage = None,
 ) -> None:
-    """Show a file's programs, weights, operators, versions and metadata."""
-    from torchcask.cli.listing import listing
-    from torchcask.cli.summary import summarize, summary_lines
+    """Show a file's programs or state, weights, attached files, versions and metadata."""
+    from torchcask.cli.report import summary_lines
+    from torchcask.cli.summary import listing, summarize
 
-    with api.open(file, storage_options=_options(storage)) as archive:
-        summary = summarize(archive)
-        for name, program in archive.programs.items() if graph else ():
-            summary["programs"][name]["graph"] = list(listing(name, program, archive.details(name)))
+    with Store.open(file, _options(storage)) as store, store.reporting():
+        summary = summarize(store)
+        if graph:
+            store.first_program()
+            for name, program in summary["programs"].items():
+                program["graph"] = list(listing(store, name, with_types=True))
     if as_json:
         print(json.dumps(summary, indent=2))
     elif graph:
@@ -115,17 +117,14 @@ def verify(
     storage: Storage = None,
 ) -> None:
     """Check every byte, and the schema. Exits 0 if whole, 1 if damaged, 2 if it cannot read one."""
-    status, options = 0, _options(storage)
+    status = 0
+    options = _options(storage)
     for file in files:
         try:
-            with (
-                api.open(file, storage_options=options) as archive,
-                progress_bar(archive.name) as start,
-            ):
-                archive.verify(
-                    start(sum(record.size for record in archive.reader.records.values()))
-                )
-            say([f"{archive.name}: ok"])
+            with Store.open(file, options) as store, progress_bar(store.name) as start:
+                total = sum(record.size for record in store.reader.records.values())
+                store.verify(start(total))
+            say([f"{store.name}: ok"])
         except CaskError as error:
             complain("error", error)
             status = max(status, _exit_status(error))
@@ -138,19 +137,18 @@ def diff(
     new: Annotated[str, typer.Argument(metavar="B", show_default=False)],
     storage: Storage = None,
 ) -> None:
-    """Compare signatures, graphs and weights. Exits 0 if equal, 1 if not, 2 on an error."""
+    """Compare programs, state, files and weights. Exits 0 if equal, 1 if not, 2 on an error."""
     from torchcask.cli.diff import differences
 
     options = _options(storage)
     try:
         with (
-            api.open(old, storage_options=options) as before,
-            api.open(new, storage_options=options) as after,
+            Store.open(old, options) as before,
+            Store.open(new, options) as after,
             progress_bar("comparing") as start,
         ):
-            lines = list(
-                differences(before, after, start(sum(t.nbytes for t in before.tensors.values())))
-            )
+            total = sum(before.manifest.nbytes(each.tensor) for each in before.manifest.weights)
+            lines = list(differences(before, after, start(total)))
     except CaskError as error:
         complain("error", error)
         raise typer.Exit(2) from None
@@ -198,6 +196,24 @@ def convert(
         )
 
 
+@app.command(epilog="Example: torchcask extract model.cask assets --name tokenizer.json")
+def extract(
+    file: File,
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", show_default=False)],
+    names: Annotated[
+        list[str] | None,
+        typer.Option("--name", metavar="NAME", help="An attached file. Left out, all of them."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
+    storage: Storage = None,
+) -> None:
+    """Write the attached files into a folder."""
+    from torchcask.cli.extract import extract as extract_files
+
+    with Store.open(file, _options(storage)) as store:
+        say(extract_files(store, folder, names or (), force))
+
+
 @app.command(epilog="Example: torchcask run model.cask --input batch.npz --output out.safetensors")
 def run(
     file: File,
@@ -226,11 +242,19 @@ def run(
     storage: Storage = None,
 ) -> None:
     """Call a program, and print its outputs and the time."""
-    with api.open(file, storage_options=_options(storage)) as archive:
-        from torchcask.cli.run import run_program
+    with Store.open(file, _options(storage)) as store:
+        from torchcask.cli.run import RunOptions, run_program
 
         _import(imports)
-        say(run_program(archive, program, inputs or (), output, device, allow or (), seed))
+        options = RunOptions(
+            program=program,
+            inputs=inputs or (),
+            output=output,
+            device=device,
+            allow=allow or (),
+            seed=seed,
+        )
+        say(run_program(store, options))
 
 
 @app.command(epilog="Example: torchcask view model.cask --output model.html")
@@ -247,8 +271,8 @@ def view(
     """Draw the graph and the weights on one offline page, and open it in the browser."""
     from torchcask.cli.view.page import render, show, write
 
-    with api.open(file, storage_options=_options(storage)) as archive:
-        page = render(archive)
+    with Store.open(file, _options(storage)) as store, store.reporting():
+        page = render(store)
     with about(output or "the page"):
         say([f"wrote {write(page, output) if output else show(page)}"])
 
@@ -263,7 +287,7 @@ def main() -> None:
         finally:
             sys.stdout.flush()
     except OutputError as error:
-        if not error.reader_left:  # as `head` does when it has enough
+        if not error.reader_left:  # `head` leaves when it has enough, and that is no fault.
             complain("error", f"the output cannot be written: {error}.")
         sys.exit(2)
     except CaskError as error:

@@ -4,93 +4,90 @@ import io
 import os
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from safetensors.torch import save
 from torch.utils import _pytree as pytree
 
-from torchcask import api
-from torchcask.archive.reading import Archive
-from torchcask.cli.inputs import Given, exported_inputs, script_inputs
+from torchcask.api.loading import load_module
+from torchcask.archive.store import Store
+from torchcask.cli.calls import Call, Request
+from torchcask.cli.inputs import Given
 from torchcask.cli.terminal import complain
 from torchcask.errors import CaskError, InputError, UnsupportedError, UsageError, about
 from torchcask.records.destinations import open_sink
-from torchcask.schema.details import Details
-from torchcask.schema.program import Program
-from torchcask.schema.script import Script, Shapes
+from torchcask.runtime.options import LoadOptions
 
 _SUFFIXES = (".safetensors", ".npz", ".npy")
 
 
-def run_program(
-    archive: Archive,
-    name: str | None,
-    inputs: Sequence[str],
-    output: str | None,
-    device: str | None,
-    allow: Sequence[str],
-    seed: int,
-) -> Iterator[str]:
+class RunOptions(NamedTuple):
+    program: str | None
+    inputs: Sequence[str]
+    output: str | None
+    device: str | None
+    allow: Sequence[str]
+    seed: int
+
+
+def run_program(store: Store, options: RunOptions) -> Iterator[str]:
+    output = options.output
     if output and not output.lower().endswith(_SUFFIXES):
         raise UsageError(f"the output's name must end in one of {', '.join(_SUFFIXES)}.")
-    given = Given(inputs)
-    torch.manual_seed(seed)
-    with about(archive.name):
-        name, (args, kwargs) = _call(archive, name, given, device)
-        given.finish()
+    request = Request(options.program, Given(options.inputs), options.device)
+    torch.manual_seed(options.seed)
+    with store.reporting():
+        load_options = LoadOptions(device=options.device, allow=options.allow)
+        call = store.kind(store.first_program()).call.get()(store, request)
+        request.given.finish()
         started = time.perf_counter()
-        module = api.load_archive(archive, device, allow=allow)
+        module = load_module(store, load_options)
         loaded = time.perf_counter()
-        try:
-            with torch.no_grad():
-                result = getattr(module, name)(*args, **kwargs)
-            if device and torch.device(device).type not in ("cpu", "meta"):
-                torch.accelerator.synchronize()
-        except CaskError:
-            raise
-        except Exception as error:  # any operator's
-            hint = "Give it real inputs with --input." if given.is_random else "Check the inputs."
-            cause = str(error).strip().rpartition("\n")[2][:500]
-            raise InputError(f"the program failed ({cause}). {hint}") from error
-        seconds = time.perf_counter() - loaded
+        result = _call(module, call, request)
+        ended = time.perf_counter()
     outputs = {_name(path): value for path, value in pytree.tree_leaves_with_path(result)}
     if output:
         with about(output):
             _write(outputs, output)
-    for key, value in outputs.items():
-        if isinstance(value, torch.Tensor):
-            yield f"{key}: {str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-            yield from () if output else (f"  {line}" for line in str(value).splitlines())
-        else:
-            yield f"{key}: {value!r}"
-    random = " on random inputs" * given.is_random
-    yield f"loaded in {(loaded - started) * 1e3:.1f} ms, ran{random} in {seconds * 1e3:.1f} ms"
+    yield from _output_lines(outputs, with_values=not output)
+    ran = "ran on random inputs" if request.given.is_random else "ran"
+    yield f"loaded in {(loaded - started) * 1e3:.1f} ms, {ran} in {(ended - loaded) * 1e3:.1f} ms"
 
 
-def _call(archive: Archive, name: str | None, given: Given, device: str | None) -> tuple[str, Any]:
-    """The name of the method, and its arguments."""
-    first = next(iter(archive.programs))
-    script = archive.programs[first]
-    methods = {m.name: m for m in script.root.methods} if isinstance(script, Script) else {}
-    names = list(methods or archive.programs)
-    name = name or (names[0] if len(names) == 1 else "forward")
-    if name not in names:
-        raise UsageError(
-            f"it has no program {name!r}. Choose one with --program: {', '.join(names)}."
-        )
-    stored = first if methods else name
-    program, details = archive.programs[stored], archive.details(stored)
-    if isinstance(program, Program) and isinstance(details, Details):
-        return name, exported_inputs(program, details, given, device)
-    assert isinstance(program, Script) and isinstance(details, Shapes)
-    return name, script_inputs(program, methods[name], details, given, device)
+def _call(module: torch.nn.Module, call: Call, request: Request) -> Any:
+    try:
+        with torch.no_grad():
+            result = getattr(module, call.method)(*call.args, **call.kwargs)
+        if request.device and torch.device(request.device).type not in ("cpu", "meta"):
+            torch.accelerator.synchronize()
+    except CaskError:
+        raise
+    except Exception as error:  # An operator may raise anything.
+        is_random = request.given.is_random
+        hint = "Give it real inputs with --input." if is_random else "Check the inputs."
+        cause = str(error).strip().rpartition("\n")[2][:500]
+        raise InputError(f"the program failed ({cause}). {hint}") from error
+    return result
 
 
-def _name(path: Any) -> str:
+def _output_lines(outputs: dict[str, Any], with_values: bool) -> Iterator[str]:
+    for name, value in outputs.items():
+        if not isinstance(value, torch.Tensor):
+            yield f"{name}: {value!r}"
+            continue
+        yield f"{name}: {str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        if with_values:
+            yield from (f"  {line}" for line in str(value).splitlines())
+
+
+def _name(path: pytree.KeyPath) -> str:
+    """A dotted name for one leaf of the result."""
     keys = [getattr(key, "idx", getattr(key, "key", getattr(key, "name", ""))) for key in path]
-    return ".".join(map(str, keys if keys and isinstance(keys[0], str) else ["out", *keys]))
+    if not keys or not isinstance(keys[0], str):
+        keys.insert(0, "out")
+    return ".".join(map(str, keys))
 
 
 def _write(outputs: dict[str, Any], path: str) -> None:
@@ -124,9 +121,8 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _array(name: str, tensor: torch.Tensor) -> Any:
-    if tensor.dtype == torch.bfloat16 or (
-        tensor.is_floating_point() and tensor.element_size() == 1
-    ):
+    is_eight_bit_float = tensor.is_floating_point() and tensor.element_size() == 1
+    if is_eight_bit_float or tensor.dtype == torch.bfloat16:
         complain("note", f"{name} is written as float32, as NumPy has no {tensor.dtype}")
         tensor = tensor.float()
     return tensor.numpy()

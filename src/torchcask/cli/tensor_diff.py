@@ -1,6 +1,7 @@
 """How the elements of two stored tensors differ. It holds a few blocks, whatever their sizes."""
 
 import math
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from torchcask.archive.reading import Archive
+from torchcask.archive.storages import Span
+from torchcask.archive.store import Store
 from torchcask.cli.elements import numbers
-from torchcask.errors import about
-from torchcask.records.interface import BLOCK, CHUNK, Piece, Progress
+from torchcask.records.interface import BLOCK, CHUNK, Progress
 from torchcask.schema.arguments import ITEM_SIZES
-from torchcask.schema.manifest import View, span, storage_record
+from torchcask.schema.manifest import View, span
 
 _TILE = 1 << 18  # elements that are compared at once
 _SCATTERED_TILE = 1 << 10
@@ -31,7 +32,7 @@ class Pair(NamedTuple):
 
 
 def compare_views(
-    old: Archive, new: Archive, pairs: Sequence[Pair], progress: Progress
+    old: Store, new: Store, pairs: Sequence[Pair], progress: Progress
 ) -> Iterator[tuple[Pair, str]]:
     """The pairs that differ, and how. They are gone through in the order of their bytes."""
     ordered = sorted(
@@ -41,7 +42,8 @@ def compare_views(
     sides = _Side(old), _Side(new)
     try:
         for pair in ordered:
-            if line := _compare(sides, pair):
+            line = _compare(sides, pair)
+            if line:
                 yield pair, line
             progress(math.prod(pair.old.shape) * ITEM_SIZES[pair.old.dtype])
     finally:
@@ -67,8 +69,8 @@ class _Side:
     as in a column or a transposed tensor, the storage goes to a temporary file.
     """
 
-    def __init__(self, archive: Archive) -> None:
-        self._archive = archive
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._window = _Window()
         self._read = Counter[int]()  # bytes so far, by storage
         self._spool: Any = None
@@ -78,7 +80,7 @@ class _Side:
         item = ITEM_SIZES[view.dtype]
         start = view.offset * item
         end = start + span(view.shape, view.stride) * item
-        size = self._archive.manifest.storages[view.storage].size
+        size = self._store.manifest.storages[view.storage].size
         is_sparse = size > BLOCK and end - start > 2 * math.prod(view.shape) * item
         is_read_over = self._read[view.storage] > 2 * size
         data = self._window.rest(view.storage, start)
@@ -90,26 +92,26 @@ class _Side:
         return np.ascontiguousarray(found).reshape(-1)
 
     def _slide(self, storage: int, start: int, end: int) -> Any:
-        reader = self._archive.reader
+        size = self._store.manifest.storages[storage].size
         base = start - start % CHUNK
         # What the last window has is kept: a compressed record cannot be read backwards.
         kept = self._window.rest(storage, base)
-        with about(self._archive.name):
-            record = reader.record(storage_record(storage))
-            data = bytearray(min(max(base + BLOCK, end + -end % CHUNK), record.size) - base)
-            data[: len(kept)] = kept
-            reader.read_into(Piece(record, base + len(kept), memoryview(data)[len(kept) :]))
+        data = bytearray(min(max(base + BLOCK, end + -end % CHUNK), size) - base)
+        data[: len(kept)] = kept
+        with self._store.reporting():
+            rest = Span(storage, base + len(kept), memoryview(data)[len(kept) :])
+            self._store.storages.fill_next(rest)
         self._read[storage] += len(data) - len(kept)
         self._window = _Window(storage, base, data)
         return self._window.rest(storage, start)
 
     def _mapped(self, storage: int, start: int, end: int) -> Any:
         """Each mapping is let go with its tile, and so are the pages that were touched."""
-        with about(self._archive.name):
+        with self._store.reporting():
             self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
             if storage not in self._spooled:
-                self._spooled[storage] = self._spool.seek(0, 2)
-                self._spool.writelines(self._archive.stream(storage_record(storage)))
+                self._spooled[storage] = self._spool.seek(0, os.SEEK_END)
+                self._spool.writelines(self._store.storages.stream(storage))
                 self._spool.flush()
             return np.memmap(self._spool, "u1", "r", self._spooled[storage] + start, end - start)
 
@@ -175,7 +177,7 @@ class _Tally:
             one != other if alike else (before != after) & ~(np.isnan(before) & np.isnan(after))
         )
         change = np.abs(after[differs] - before[differs])
-        if alike and pair.old.dtype in ("int64", "uint64"):  # which a double may round alike
+        if alike and pair.old.dtype in ("int64", "uint64"):  # Two of these can be one double.
             ends = np.sort([each[differs].view(pair.old.dtype) for each in (one, other)], axis=0)
             change = (ends[1] - ends[0]).view("u8").astype(float)
         self.count += len(change)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from torchcask.errors import printable
 from torchcask.records.interface import Progress
 
+_LONGEST_CELL = 70
+
 
 def say(lines: Iterable[str]) -> None:
     for line in lines:
@@ -24,14 +26,20 @@ def byte_size(count: int) -> str:
     return f"{count} B"
 
 
+def shortened(text: str) -> str:
+    if len(text) <= _LONGEST_CELL:
+        return text
+    return f"{text[:_LONGEST_CELL]}... ({len(text):,} characters)"
+
+
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[str]:
     """The rows, indented, in columns. Those numbered in `right` are aligned right."""
-    widths = [min(max(map(len, column)), 70) for column in zip(*rows, strict=True)]
+    widths = [min(max(map(len, column)), _LONGEST_CELL) for column in zip(*rows, strict=True)]
     for row in rows:
-        cells = (
-            c.rjust(w) if at in right else c.ljust(w)
-            for at, (c, w) in enumerate(zip(row, widths, strict=True))
-        )
+        cells = [
+            cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
+            for column, cell in enumerate(row)
+        ]
         yield "  " + "  ".join(cells).rstrip()
 
 

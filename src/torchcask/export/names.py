@@ -3,7 +3,7 @@
 import re
 
 from torchcask.errors import ForbiddenError
-from torchcask.runtime.attributes import check_name
+from torchcask.values.names import check_name
 
 _ADVICE = "Use torchcask.load, which takes any name."
 # FX puts a name between quotes without escaping it.

@@ -11,7 +11,7 @@ from torchcask.errors import InvalidError, UnsupportedError
 from torchcask.importers.torch_zip import TorchZip
 from torchcask.schema.manifest import Role
 from torchcask.tensors.encoding import Home
-from torchcask.tensors.storages import host_bytes
+from torchcask.tensors.regions import host_bytes
 
 
 class Homes:

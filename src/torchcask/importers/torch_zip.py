@@ -1,20 +1,15 @@
 """The zip that `.pt2` and TorchScript files both are."""
 
-import functools
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
 
-from msgspec.structs import replace
-
-from torchcask.archive.contents import Contents
+from torchcask.archive.attachments import File, in_memory
 from torchcask.errors import CaskWarning, DamagedError, ForbiddenError, UnsupportedError, listed
 from torchcask.limits import MAX_METADATA_BYTES, check_limit
 from torchcask.records.interface import ALIGNMENT, FETCH_AGAIN
 from torchcask.records.memory import allocate
 from torchcask.records.zips import Members
-from torchcask.schema.manifest import Attachment
 
 _EXTRA = "extra/"
 # What says only how the zip was written; and example inputs and source text, which we never keep.
@@ -46,7 +41,8 @@ class TorchZip:
             raise UnsupportedError("it is big-endian. Load and save it with torch on this machine.")
 
     def read(self, path: str) -> memoryview:
-        members, full = self._members, self._root + path
+        members = self._members
+        full = self._root + path
         if full not in members.infos:
             raise DamagedError(f"{path!r} is missing from the zip. {FETCH_AGAIN}")
         self._unread.pop(full, None)
@@ -55,38 +51,32 @@ class TorchZip:
         start = members.start(full)
         mapping = None if info.compress_type or start % ALIGNMENT else members.source.mapping()
         if mapping is None:
-            members.read_into(full, 0, data := allocate(info.file_size))
+            data = allocate(info.file_size)
+            members.read_into(full, 0, data)
         else:
             data = mapping[start : start + info.file_size]
-        # torch never looks at these, and can be told to leave them zero.
+        # torch never checks a member's CRC, and can be told to leave it zero.
         if info.CRC and zlib.crc32(data) != info.CRC:
             raise DamagedError(f"{path!r} fails its checksum. {FETCH_AGAIN}")
         return data
 
     def read_metadata(self, path: str) -> bytes:
-        if info := self._members.infos.get(self._root + path):
+        info = self._members.infos.get(self._root + path)
+        if info:
             check_limit(f"the size of {path!r}", info.file_size, MAX_METADATA_BYTES)
         return bytes(self.read(path))
 
-    def with_extra_files(self, contents: Contents) -> Contents:
-        """Attaches what torch's `extra_files` put in the zip."""
-        extra = {path: self.read(path) for path in sorted(self.paths) if path.startswith(_EXTRA)}
-        files = [Attachment(path.removeprefix(_EXTRA), len(data)) for path, data in extra.items()]
-        return replace(
-            contents,
-            manifest=replace(contents.manifest, files=tuple(files)),
-            files=[functools.partial(_one_block, data) for data in extra.values()],
-        )
+    def extra_files(self) -> list[File]:
+        """What torch's `extra_files` put in the zip."""
+        paths = sorted(path for path in self.paths if path.startswith(_EXTRA))
+        return [in_memory(path.removeprefix(_EXTRA), self.read(path)) for path in paths]
 
     def warn_of_unread(self) -> None:
         paths = (path.removeprefix(self._root) for path in self._unread)
-        if dropped := [path for path in paths if not _NOT_WORTH_A_WARNING.fullmatch(path)]:
+        dropped = [path for path in paths if not _NOT_WORTH_A_WARNING.fullmatch(path)]
+        if dropped:
             message = f"no part of the program, and left out: {listed(dropped, 50)}."
             warnings.warn(message, CaskWarning, stacklevel=4)
-
-
-def _one_block(data: memoryview) -> Iterator[memoryview]:
-    yield data
 
 
 def needs_trust(what: str) -> ForbiddenError:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.jit import _pickle
 
-from torchcask.archive.contents import Contents
+from torchcask.schema.contents import Contents
 from torchcask.errors import (
     CaskWarning,
     InvalidError,
@@ -61,7 +61,7 @@ def import_torchscript(archive: TorchZip, trust: bool) -> Contents:
             raise InvalidError(f"torch cannot load it ({str(error).strip()[:500]})") from None
     if "traced_inputs.pkl" in archive.paths:
         _restore_input_shapes(module, archive)
-    return encode_script(module, None, None, homes.match)
+    return encode_script(module, None, homes.match)
 
 
 def _restore_input_shapes(module: Any, archive: TorchZip) -> None:

@@ -1,4 +1,4 @@
-"""Which attributes a loaded module can have: under what names, and set by whom."""
+"""Which new attributes a loaded module can take without seeming to honour them."""
 
 import inspect
 import numbers
@@ -6,23 +6,10 @@ import numbers
 import torch
 from torch import nn
 
-from torchcask.errors import ForbiddenError, UnsupportedError
+from torchcask.errors import UnsupportedError
+from torchcask.values.names import is_taken
 
 CHANGE_THE_SOURCE = "Change the original model, and export, script or trace it again."
-_TAKEN = frozenset([*dir(nn.Module), *vars(nn.Module()), "_torchcask", "_torchcask_pending"])
-
-
-def is_taken(part: str) -> bool:
-    return part in _TAKEN or (part.startswith("__") and part.endswith("__"))
-
-
-def check_name(name: str, what: str) -> None:
-    """Checks a dotted name from a file, or for one."""
-    for part in name.split("."):
-        if is_taken(part):
-            raise ForbiddenError(
-                f"the {what} {name!r} would replace nn.Module's attribute {part!r}. Rename it."
-            )
 
 
 def check_new_attribute(name: str, value: object, is_root: bool) -> None:

@@ -22,7 +22,6 @@ class LoadedModule(GraphPart):
         """Without its weights, which `plan.slots.set` puts in."""
         vars(self)["_torchcask"] = plan
         super().__init__()
-        vars(self)["training"] = plan.slots.root.mode.live is not None
         plan.slots.grow(self)
         for name in plan.runners.keys() & self._modules.keys():
             # `model.encoder` is both a program and a submodule: calling the one runs the other.
@@ -73,7 +72,7 @@ class LoadedModule(GraphPart):
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         from torchcask.runtime.assignment import plan_assignment
 
-        # Before any weight changes, so that a refusal leaves the module as it was.
+        # The check comes before any weight changes, so that a refusal leaves the module as it was.
         assign = metadata.get("assign_to_params_buffers")
         vars(self)["_torchcask_pending"] = plan_assignment(self, state, prefix) if assign else None
         super()._load_from_state_dict(state, prefix, metadata, *rest)
@@ -83,7 +82,8 @@ class LoadedModule(GraphPart):
 
         # A Parameter's own copy would part it from the others on its storage.
         memo |= shared_copies(self._torchcask.slots.present(self), memo)
-        twin = memo[id(self)] = object.__new__(type(self))
+        twin = object.__new__(type(self))
+        memo[id(self)] = twin
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
         return twin
 
@@ -96,13 +96,17 @@ def _run(module: LoadedModule, name: str, args: tuple[Any, ...], kwargs: dict[st
 
 
 class _Method:
+    """A program as the `forward` of the submodule that has its name."""
+
     def __init__(self, module: LoadedModule, name: str) -> None:
-        self._module, self._name = module, name
+        self._module = module
+        self._name = name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _run(self._module, self._name, args, kwargs)
 
 
 def _after_load_state_dict(module: LoadedModule, _: object) -> None:
-    if finish := vars(module).pop("_torchcask_pending", None):
+    finish = vars(module).pop("_torchcask_pending", None)
+    if finish:
         module._torchcask = finish()

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torchcask.operators.policy import Policy
-from torchcask.runtime.attributes import check_name
 from torchcask.runtime.runner import Executable
 from torchcask.runtime.slots import Slots
 from torchcask.schema.manifest import Manifest
@@ -12,7 +10,10 @@ from torchcask.schema.program import Program
 
 
 class Plan:
-    """The programs, and their runners for one choice of devices and dtypes."""
+    """The programs, and their runners for one choice of devices and dtypes.
+
+    `devices` and `dtypes` lead from each stored one that has changed to what it is now.
+    """
 
     def __init__(
         self,
@@ -22,27 +23,33 @@ class Plan:
         devices: Mapping[str, str],
         dtypes: Mapping[str, str],
     ) -> None:
-        self.manifest, self.slots, self.executables = manifest, slots, executables
-        self.devices, self.dtypes = dict(devices), dict(dtypes)
-        programs = {name: each.program for name, each in executables.items()}
-        if devices or dtypes:
-            from torchcask.runtime.retarget import retarget
-
-            programs = {name: retarget(each, devices, dtypes) for name, each in programs.items()}
+        self.manifest = manifest
+        self.slots = slots
+        self.executables = executables
+        self.devices = dict(devices)
+        self.dtypes = dict(dtypes)
         homes = {storage.device for storage in manifest.storages}
-        is_on_meta = "meta" in (homes - devices.keys()) | set(devices.values())
+        is_on_meta = "meta" in (homes - devices.keys()) or "meta" in devices.values()
         self.runners = {
-            name: executables[name].runner(each, slots, is_on_meta)
-            for name, each in programs.items()
+            name: executable.runner(self.retargeted(executable.program), slots, is_on_meta)
+            for name, executable in executables.items()
         }
 
     @property
     def programs(self) -> list[Program]:
         return [executable.program for executable in self.executables.values()]
 
+    def retargeted(self, program: Program) -> Program:
+        """A stored program with this plan's devices and dtypes."""
+        if not self.devices and not self.dtypes:
+            return program
+        from torchcask.runtime.retarget import retarget
+
+        return retarget(program, self.devices, self.dtypes)
+
     def moved(self, devices: Mapping[str, str], dtypes: Mapping[str, str]) -> "Plan":
         """The plan for these changes from what was stored."""
-        if (devices, dtypes) == (self.devices, self.dtypes):
+        if devices == self.devices and dtypes == self.dtypes:
             return self
         return Plan(self.manifest, self.slots, self.executables, devices, dtypes)
 
@@ -51,11 +58,3 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.manifest, self.slots, self.executables, self.devices, self.dtypes)
-
-
-def link_all(
-    manifest: Manifest, programs: Mapping[str, Program], policy: Policy
-) -> dict[str, Executable]:
-    for name in programs.keys() - {"forward"}:
-        check_name(name, "program")
-    return {e.name: Executable(programs[e.name], policy, e.weights) for e in manifest.programs}

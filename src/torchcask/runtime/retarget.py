@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from msgspec.structs import replace
 
-from torchcask.archive.contents import AnyProgram
+from torchcask.schema.contents import AnyProgram
 from torchcask.errors import UnsupportedError
 from torchcask.schema import arguments as a
 from torchcask.schema import program as p

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from torchcask.errors import UnsupportedError
-from torchcask.runtime.attributes import CHANGE_THE_SOURCE, check_name, is_taken
+from torchcask.runtime.attributes import CHANGE_THE_SOURCE
 from torchcask.runtime.modes import BakedMode
 from torchcask.runtime.submodules import Position, Submodule, replaced_submodule
-from torchcask.schema.manifest import Weight
+from torchcask.schema.manifest import Manifest, ModuleTree
+from torchcask.values.names import check_name, is_taken
 
 
 class Slot(NamedTuple):
@@ -68,41 +69,58 @@ def _changed_children(module: nn.Module, position: Position) -> UnsupportedError
 
 
 class Slots:
-    """All the weights of a file, in the manifest's order."""
+    """All the modules and weights of a file, in the manifest's order."""
 
-    def __init__(self, weights: Sequence[Weight], mode: BakedMode) -> None:
-        self.weights = weights
-        self.root = Position(None, "", mode)
-        self._positions: dict[tuple[Position, str], Position] = {}
+    def __init__(self, manifest: Manifest, mode: BakedMode) -> None:
+        self.weights = manifest.weights
+        self._modules = manifest.modules
+        self._positions: list[Position] = []
+        for module in manifest.modules:
+            parent = None if module.parent is None else self._positions[module.parent]
+            self._positions.append(Position(parent, module, mode))
+        self.root = self._positions[0]
+        self._owners: list[int] = []  # the row of each weight's module
         self._slots: list[Slot] = []
         self._names_of: dict[int, list[int]] = {}  # by the tensor's row
         self._ties: dict[int, Tie] = {}
-        by_path = {"": self.root}
-        for index, weight in enumerate(weights):
+        tree = ModuleTree(manifest.modules)
+        for index, weight in enumerate(self.weights):
             path, _, name = weight.name.rpartition(".")
-            if path not in by_path:
-                by_path[path] = self._position(path)
-            by_path[path].weights[name] = weight.role
-            self._slots.append(Slot(by_path[path], name))
+            owner = tree.find(path) or 0
+            self._positions[owner].weights[name] = weight.role
+            self._owners.append(owner)
+            self._slots.append(Slot(self._positions[owner], name))
             self._names_of.setdefault(weight.tensor, []).append(index)
-        if any(map(is_taken, {name for _, name in (*self._positions, *self._slots)})):
-            for weight in weights:
-                check_name(weight.name, "weight")
+        self._check_names()
 
-    def _position(self, path: str) -> Position:
-        position = self.root
-        for name in path.split("."):
-            if (position, name) not in self._positions:
-                self._positions[position, name] = Position(position, name, position.mode)
-                position.children += 1
-            position = self._positions[position, name]
-        return position
+    def _check_names(self) -> None:
+        names = {module.name for module in self._modules} | {slot.name for slot in self._slots}
+        if any(map(is_taken, names)):
+            for weight in self.weights:
+                check_name(weight.name, "weight")
+            for module in self._modules:
+                check_name(module.name, "submodule")
 
     def grow(self, root: nn.Module) -> None:
-        modules = {self.root: root}
-        for (parent, name), position in self._positions.items():
-            modules[position] = Submodule(position, root.training)
-            modules[parent]._modules[name] = modules[position]
+        """Gives the root its submodules, and each module its training flag."""
+        # Where the file does not say, a graph that is seen to drop out or draw counts as training.
+        default = self.root.mode.live is not None
+        modules: list[nn.Module] = []
+        for stored, position in zip(self._modules, self._positions, strict=True):
+            module = root
+            if stored.parent is not None:
+                module = Submodule(position)
+                modules[stored.parent]._modules[stored.name] = module
+            vars(module)["training"] = default if stored.training is None else stored.training
+            modules.append(module)
+
+    def modules(self, root: nn.Module) -> list[Any]:
+        """Every module, in the manifest's order."""
+        modules = [root]
+        for stored in self._modules[1:]:
+            parent: Any = modules[stored.parent or 0]
+            modules.append(parent._modules[stored.name])
+        return modules
 
     def walk(self, indices: Iterable[int]) -> Walk:
         return Walk(self.root, [self._slots[index] for index in indices])
@@ -129,13 +147,10 @@ class Slots:
         return Walk(self.root, self._slots).tensors(root)
 
     def set(self, root: nn.Module, tensors: Sequence[torch.Tensor]) -> None:
-        modules = {self.root: root}
-        for (parent, name), position in self._positions.items():
-            modules[position] = modules[parent]._modules[name]  # type: ignore[assignment]
-        for weight, (position, name), tensor in zip(
-            self.weights, self._slots, tensors, strict=True
-        ):
-            module: Any = modules[position]
+        modules = self.modules(root)
+        for index, (weight, tensor) in enumerate(zip(self.weights, tensors, strict=True)):
+            module = modules[self._owners[index]]
+            name = self._slots[index].name
             if weight.role == "parameter":
                 module._parameters[name] = tensor
             elif weight.role in ("buffer", "transient"):

@@ -12,6 +12,7 @@ from torch import nn
 from torchcask.errors import UnsupportedError
 from torchcask.runtime.attributes import CHANGE_THE_SOURCE, check_new_attribute
 from torchcask.runtime.modes import BakedMode
+from torchcask.schema.manifest import Module
 
 _BLANK = vars(nn.Module())
 _CONTAINERS = [
@@ -20,16 +21,19 @@ _CONTAINERS = [
 
 
 class Position:
-    """One module's place in the stored tree. The copies of a module share it."""
+    """Where one module stands in the stored tree. The copies of a module share it."""
 
-    __slots__ = ("children", "mode", "name", "parent", "weights")
+    __slots__ = ("children", "cls", "mode", "name", "parent", "weights")
 
-    def __init__(self, parent: "Position | None", name: str, mode: BakedMode) -> None:
+    def __init__(self, parent: "Position | None", stored: Module, mode: BakedMode) -> None:
         self.parent = parent
-        self.name = name
+        self.name = stored.name
+        self.cls = stored.cls
         self.mode = mode  # of the whole graph
         self.children = 0
         self.weights: dict[str, str] = {}  # the role of each of its own
+        if parent:
+            parent.children += 1
 
     def path(self, *below: str) -> str:
         return self.parent.path(self.name, *below) if self.parent else ".".join(below)
@@ -44,12 +48,17 @@ class GraphPart(nn.Module):
     def _torchcask_position(self) -> Position:
         raise NotImplementedError
 
+    def _get_name(self) -> str:
+        """What `repr` calls it: the original's class, where the file says."""
+        name = self._torchcask_position().cls.rpartition(".")[2]
+        return name if name.isidentifier() else type(self).__name__
+
     def train(self, mode: bool = True) -> Any:
         self._torchcask_position().mode.check(mode)
         return super().train(mode)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "__dict__":  # how DataParallel fills a new replica
+        if name == "__dict__":  # DataParallel fills a new replica this way.
             return super().__setattr__(name, value)
         position = self._torchcask_position()
         if name in position.weights:
@@ -121,9 +130,9 @@ class Submodule(GraphPart):
     __slots__ = ("_torchcask",)
     _torchcask: Position
 
-    def __init__(self, position: Position, training: bool) -> None:
-        # What `nn.Module.__init__` leaves, in a third of its time.
-        vars(self).update(_BLANK, training=training)
+    def __init__(self, position: Position) -> None:
+        # This leaves what `nn.Module.__init__` does, in a third of its time.
+        vars(self).update(_BLANK)
         vars(self).update([(name, kind()) for name, kind in _CONTAINERS])
         object.__setattr__(self, "_torchcask", position)
 

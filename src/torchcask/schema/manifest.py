@@ -1,10 +1,13 @@
 """The manifest: what a file holds, and where each tensor's elements lie."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
+from torchcask.limits import MAX_SUBMODULES, check_limit
 from torchcask.schema.arguments import ITEM_SIZES, Argument, Float, Global, Row, Section
+
+RAW = "raw"
 
 
 class Storage(Row, frozen=True):
@@ -12,6 +15,7 @@ class Storage(Row, frozen=True):
 
     size: int
     device: str = "cpu"
+    kept: str = RAW  # or the name of the required extension that says how to get its bytes
 
 
 class View(Row, frozen=True, tag="view"):
@@ -66,8 +70,17 @@ class Tensor(Row, frozen=True):
     requires_grad: bool = False
 
 
-# A `transient` buffer is not in the state dict. An `embedded` tensor belongs to a graph.
-Role = Literal["parameter", "buffer", "transient", "constant", "embedded"]
+Role = Literal[
+    "parameter",
+    "buffer",
+    "transient",  # a non-persistent buffer
+    "constant",  # a tensor that is a plain attribute
+    "embedded",  # a tensor that belongs to a graph
+    "tensor",  # a tensor in a tree of state
+    "array",  # a NumPy array or a long byte string in a tree of state
+]
+STATE_DICT_ROLES = ("parameter", "buffer")
+STATE_TREE_ROLES = ("tensor", "array")
 
 
 class Weight(Row, frozen=True):
@@ -79,8 +92,17 @@ class Weight(Row, frozen=True):
 
     @property
     def is_constant(self) -> bool:
-        """Whether it is neither a parameter nor a buffer."""
+        """Whether a module holds it as neither a parameter nor a buffer."""
         return self.role in ("constant", "embedded")
+
+
+class Module(Row, frozen=True):
+    """One module in the tree. The first row is the root, and `parent` is an earlier row."""
+
+    parent: int | None
+    name: str
+    cls: str = ""  # the qualified name of its class, if that is known
+    training: bool | None = None  # an exported program does not record it
 
 
 class Entry(Section, frozen=True):
@@ -89,6 +111,7 @@ class Entry(Section, frozen=True):
     name: str
     kind: Literal["export", "script"]
     weights: dict[str, int]
+    checksum: str | None = None  # of a program that is kept outside the file
 
 
 class Attachment(Row, frozen=True):
@@ -96,6 +119,14 @@ class Attachment(Row, frozen=True):
 
     name: str
     size: int
+
+
+class Extension(Section, frozen=True):
+    """A named addition to the format. A reader that does not know a required one must stop."""
+
+    name: str
+    required: bool = False
+    sizes: tuple[int, ...] = ()  # of its records
 
 
 class Manifest(Section, frozen=True):
@@ -106,7 +137,10 @@ class Manifest(Section, frozen=True):
     weights: tuple[Weight, ...]
     tensors: tuple[Tensor, ...]
     storages: tuple[Storage, ...]
+    modules: tuple[Module, ...] = ()
+    state: bool = False  # whether the file has a tree of state
     files: tuple[Attachment, ...] = ()
+    extensions: tuple[Extension, ...] = ()
 
     def views(self, tensor: int) -> list[View]:
         """The views that hold a tensor's data."""
@@ -119,7 +153,64 @@ class Manifest(Section, frozen=True):
         return next((self.storages[view.storage].device for view in self.views(tensor)), "cpu")
 
     def nbytes(self, tensor: int) -> int:
-        return sum(math.prod(v.shape) * ITEM_SIZES[v.dtype] for v in self.views(tensor))
+        return sum(math.prod(view.shape) * ITEM_SIZES[view.dtype] for view in self.views(tensor))
+
+    def payload_sizes(self) -> dict[str, int]:
+        """By name, the size of each record that is bytes and not schema, in the file's order."""
+        sizes = {
+            storage_record(index): storage.size
+            for index, storage in enumerate(self.storages)
+            if storage.device != "meta"
+        }
+        for index, file in enumerate(self.files):
+            sizes[file_record(index)] = file.size
+        for index, extension in enumerate(self.extensions):
+            for part, size in enumerate(extension.sizes):
+                sizes[extension_record(index, part)] = size
+        return sizes
+
+
+def storage_record(index: int) -> str:
+    return f"storages/{index}"
+
+
+def file_record(index: int) -> str:
+    return f"files/{index}"
+
+
+def extension_record(index: int, part: int) -> str:
+    return f"extensions/{index}-{part}"
+
+
+class ModuleTree:
+    """Finds modules by their dotted paths. It never writes out the path of each ancestor."""
+
+    def __init__(self, modules: Sequence[Module] = (Module(None, ""),)) -> None:
+        self.modules = list(modules)
+        self.children = {(module.parent, module.name): row for row, module in enumerate(modules)}
+        self._rows: dict[str, int | None] = {"": 0}
+
+    def find(self, path: str) -> int | None:
+        if path not in self._rows:
+            row: int | None = 0
+            for name in path.split("."):
+                row = self.children.get((row, name))
+                if row is None:
+                    break
+            self._rows[path] = row
+        return self._rows[path]
+
+    def add_owners(self, weights: Iterable[str]) -> None:
+        """Adds the modules that weights of these names belong to, and their ancestors."""
+        for path in dict.fromkeys(weight.rpartition(".")[0] for weight in weights):
+            row = 0
+            for name in path.split(".") if path else ():
+                if (row, name) not in self.children:
+                    check_limit("the number of submodules", len(self.modules), MAX_SUBMODULES)
+                    self.children[row, name] = len(self.modules)
+                    self.modules.append(Module(row, name))
+                row = self.children[row, name]
+            self._rows[path] = row
 
 
 def with_parts(manifest: Manifest, rows: Iterable[int]) -> list[int]:
@@ -127,7 +218,8 @@ def with_parts(manifest: Manifest, rows: Iterable[int]) -> list[int]:
     found = set()
     pending = list(rows)
     while pending:
-        if (row := pending.pop()) not in found:
+        row = pending.pop()
+        if row not in found:
             found.add(row)
             form = manifest.tensors[row].form
             if not isinstance(form, View):
@@ -143,11 +235,3 @@ def span(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
             return 0
         count += (size - 1) * step
     return count
-
-
-def storage_record(index: int) -> str:
-    return f"storages/{index}"
-
-
-def file_record(index: int) -> str:
-    return f"files/{index}"

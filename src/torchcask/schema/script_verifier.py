@@ -7,6 +7,7 @@ from torchcask import limits
 from torchcask.errors import InvalidError, placed
 from torchcask.limits import check_limit
 from torchcask.schema.arguments import Argument, List, Text
+from torchcask.schema.manifest import Entry, Manifest
 from torchcask.schema.script import (
     NAMED,
     SUBGRAPH_CALLS,
@@ -276,3 +277,8 @@ def verify_shapes(shapes: Shapes, script: Script) -> None:
         require(len(rows) in (0, len(body.value_types())), "the shapes are those of other values")
         for row in rows:
             verify_index(row, shapes.shapes, "shape")
+
+
+def verify_entry(script: Script, _: Entry, manifest: Manifest) -> None:
+    """`verify_script`, for a script in a file."""
+    verify_script(script, len(manifest.tensors))

@@ -12,6 +12,7 @@ from torchcask.schema import program as p
 from torchcask.schema.arguments import ITEM_SIZES, Argument
 from torchcask.schema.expression_verifier import verify_expression
 from torchcask.schema.expressions import Expression, Probe, terms
+from torchcask.schema.manifest import Entry, Manifest
 from torchcask.schema.signatures import misfit, parse_signature
 
 _BARE = frozenset((int, bool, type(None), a.Text, a.Option))  # arguments with nothing to check
@@ -291,3 +292,8 @@ def _verify_signature(program: p.Program, weights: Container[str]) -> None:
         returned in (len(roles), without_gradients),
         "the call structure and signature differ in outputs",
     )
+
+
+def verify_entry(program: p.Program, entry: Entry, _: Manifest) -> None:
+    """`verify_program`, for a program in a file."""
+    verify_program(program, entry.weights)

@@ -1,17 +1,14 @@
 """From an open file of a TorchScript module to a `ScriptModule`."""
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 import torch
 
-from torchcask.archive.reading import Archive
+from torchcask.archive.store import Store
 from torchcask.errors import CaskError, InvalidError, UnsupportedError, placed
-from torchcask.operators.linking import check_opsets
-from torchcask.operators.policy import Policy
-from torchcask.runtime.attributes import check_name
-from torchcask.runtime.loading import device_changes
+from torchcask.runtime.options import LoadOptions
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
 from torchcask.schema.script import Script, Shapes
@@ -21,48 +18,56 @@ from torchcask.script.module import adopt, keep_on_meta
 from torchcask.script.probes import C
 from torchcask.script.shapes import ShapeDecoder
 from torchcask.script.sharing import first_of_each_kind
-from torchcask.tensors.loading import Placement, loading_tensors
+from torchcask.tensors.loading import loading_tensors
 from torchcask.values.arguments import decode_argument
+from torchcask.values.names import check_name
 
 
-def load_script(
-    archive: Archive,
-    device: str | None,
-    dtype: torch.dtype | None,
-    mmap: bool,
-    policy: Policy,
-    opsets: Mapping[str, int] | None,
-    restore_shapes: bool,
-) -> torch.nn.Module:
+def load_script(store: Store, options: LoadOptions) -> torch.nn.Module:
     if not torch.jit._state._enabled:
         raise UnsupportedError("it holds TorchScript, which PYTORCH_JIT=0 turns off. Unset that.")
-    (name,) = archive.programs
-    script, manifest = archive.program(name), archive.manifest
-    assert isinstance(script, Script)
-    check_opsets(script.opset_version, script.operators, opsets)
-    policy.expect(script.operators)
-    targets = link_script(script, policy)
+    manifest = store.manifest
+    name = store.first_program()
+    script = cast("Script", store.program(name))
+    options.expect([script])
+    targets = link_script(script, options.policy)
+    _check_names(script)
+    shapes = cast("Shapes", store.details(name)) if options.restore_shapes else None
+    placement = options.placement(manifest, [script])
+    rows = range(len(manifest.tensors))
+    with contextlib.closing(_Builder(script, targets, shapes, placement.changes or {})) as builder:
+        with loading_tensors(store, rows, placement) as builder.tensors:
+            # Sparse and quantized tensors are there only after the block, and a graph may hold one.
+            has_all_tensors = len(builder.tensors) == len(rows)
+            if has_all_tensors:
+                builder.declare()
+        if not has_all_tensors:
+            builder.declare()
+        module = builder.instantiate()
+    has_constants = any(weight.is_constant for weight in manifest.weights)
+    if options.device == "meta" and (script.devices() or has_constants):
+        keep_on_meta(module)
+    return module if options.dtype is None else module.to(options.dtype)
+
+
+def _check_names(script: Script) -> None:
+    """Of the weights and submodules, which become attributes of an `nn.Module`."""
     for stored in script.types:
         for field in stored.fields if stored.kind == "Module" else ():
-            if field.role != "attribute" or script.types[field.type].kind.startswith("Module"):
+            is_submodule = script.types[field.type].kind in ("Module", "ModuleInterface")
+            if is_submodule or field.role != "attribute":
                 check_name(field.name, "attribute")
-    shapes = archive.details(name) if restore_shapes else None
-    devices = device_changes(manifest, [script], device)
-    rows = range(len(manifest.tensors))
-    builder = _Builder(script, targets, shapes if isinstance(shapes, Shapes) else None, devices)
-    reading = loading_tensors(archive, rows, Placement(device, devices), mmap, script.operators)
-    with contextlib.closing(builder):
-        with reading as builder.tensors:
-            # Sparse and quantized tensors are there only after the block, and a graph may hold one.
-            is_early = len(builder.tensors) == len(rows)
-            if is_early:
-                builder.attempt(builder.declare)
-        if not is_early:
-            builder.attempt(builder.declare)
-        module: torch.nn.Module = builder.attempt(builder.instantiate)
-    if device == "meta" and (script.devices() or any(w.is_constant for w in manifest.weights)):
-        keep_on_meta(module)
-    return module if dtype is None else module.to(dtype)
+
+
+@contextlib.contextmanager
+def _torchs_refusals() -> Iterator[None]:
+    try:
+        yield
+    except CaskError:
+        raise
+    except Exception as error:  # The compiler has failed a check, or a type has refused a value.
+        fault = f"{type(error).__name__}: {str(error).strip()[:500]}"
+        raise InvalidError(f"TorchScript does not accept the module ({fault})") from error
 
 
 class _Builder:
@@ -73,10 +78,13 @@ class _Builder:
         shapes: Shapes | None,
         devices: Mapping[str, str],
     ) -> None:
-        self._script, self._targets, self._shapes, self._devices = script, targets, shapes, devices
+        self._script = script
+        self._targets = targets
+        self._shapes = shapes
+        self._devices = devices
         methods = (id(method) for _, method, _ in script.bodies())
-        self._rows = dict(zip(methods, shapes.methods, strict=True)) if shapes else {}
-        self._first = first_of_each_kind(script, self._rows)
+        self._shape_rows = dict(zip(methods, shapes.methods, strict=True)) if shapes else {}
+        self._first = first_of_each_kind(script, self._shape_rows)
         self._decoder = TypeDecoder(script, self._first, self._value)
         self._types: list[Any] = []
         self._objects: list[Any] = []
@@ -87,26 +95,15 @@ class _Builder:
         vars(self._decoder).clear()
         vars(self).clear()
 
-    def attempt(self, step: Any) -> Any:
-        try:
-            return step()
-        except CaskError:
-            raise
-        except Exception as error:  # the compiler's checks, or a value that its type refuses
-            fault = f"{type(error).__name__}: {str(error).strip()[:500]}"
-            raise InvalidError(f"TorchScript does not accept the module ({fault})") from error
-
     def _value(self, argument: Argument) -> Any:
         if self._devices:
             argument = a.map_leaves(argument, self._moved)
         return decode_argument(argument, self._referred)
 
     def _moved(self, leaf: Argument) -> Argument:
-        return (
-            a.Device(self._devices.get(leaf.name, leaf.name))
-            if isinstance(leaf, a.Device)
-            else leaf
-        )
+        if isinstance(leaf, a.Device):
+            return a.Device(self._devices.get(leaf.name, leaf.name))
+        return leaf
 
     def _referred(self, reference: Argument) -> Any:
         if not isinstance(reference, str):
@@ -117,6 +114,7 @@ class _Builder:
             return self._decoder.member(int(number), name)
         return self.tensors[int(rest)] if kind == "tensor" else self._objects[int(rest)]
 
+    @_torchs_refusals()
     def declare(self) -> None:
         """Makes the types, and gives their methods their bodies before anything can call them."""
         script = self._script
@@ -124,15 +122,19 @@ class _Builder:
         shapes = ShapeDecoder(self._shapes, self._devices) if self._shapes else None
         bodies = BodyDecoder(script.operators, self._targets, self._types, self._value, shapes)
         for index, (stored, jit_type) in enumerate(zip(script.types, self._types, strict=True)):
-            for method in stored.methods if self._first[index] == index else ():
+            if self._first[index] != index:
+                continue
+            for method in stored.methods:
                 if method.body:
                     graph = C._create_object_with_type(jit_type)._get_method(method.name).graph
                     with placed(f"method {stored.name}.{method.name}"):
-                        bodies.fill(graph, method.body, self._rows.get(id(method), ()))
+                        bodies.fill(graph, method.body, self._shape_rows.get(id(method), ()))
 
-    def instantiate(self) -> Any:
+    @_torchs_refusals()
+    def instantiate(self) -> torch.nn.Module:
         for each in self._script.objects:
-            stored, jit_type = self._script.types[each.type], self._types[each.type]
+            stored = self._script.types[each.type]
+            jit_type = self._types[each.type]
             if stored.kind == "Module":
                 with self._decoder.instantiating():
                     made = C._create_module_with_type(jit_type)

@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from torchcask import compat
-from torchcask.archive.contents import Contents
+from torchcask.schema.contents import Contents
 from torchcask.errors import CaskError, UnsupportedError, placed
 from torchcask.limits import MAX_PATH_DEPTH, check_limit
 from torchcask.operators.linking import opsets
@@ -23,7 +23,7 @@ from torchcask.script import probes
 from torchcask.script.shapes import ShapeEncoder
 from torchcask.script.state import StateEncoder, source_place
 from torchcask.tensors.encoding import Home
-from torchcask.tensors.storages import addresses_storage
+from torchcask.operators.traits import addresses_storage
 from torchcask.tensors.weights import WeightTable
 
 _KEPT_CALL = "prim::KeptCallMethod"
@@ -31,7 +31,6 @@ _KEPT_CALL = "prim::KeptCallMethod"
 
 def encode_script(
     module: Any,
-    metadata: Mapping[str, Any] | None,
     opset_version: Mapping[str, int] | None,
     find_homes: Callable[[list[tuple[str, Role, torch.Tensor]]], Home] | None = None,
 ) -> Contents:
@@ -39,81 +38,92 @@ def encode_script(
     table = WeightTable(())
     state = StateEncoder(module._c, table.tensors)
     state.module(module, module._c, "")
-    bodies, types = _Bodies(state), state.types
-    shapes: dict[int, list[tuple[int | None, ...]]] = {}
-    for index, instance in types.pending:  # which grows, as bodies turn up more classes
-        methods = []
-        for name in instance._method_names():
-            method = instance._get_method(name)
-            arguments = method.schema.arguments
-            if arguments and arguments[0].type == instance._type():  # static ones are inlined
-                signature = types.method(method.schema)
-                with placed(f"method {types.rows[index].name.removeprefix('__torch__.')}.{name}"):
-                    body, rows = bodies.encode(method.graph)
-                methods.append(replace(signature, body=body))
-                shapes.setdefault(index, []).append(rows)
-        types.rows[index] = replace(types.rows[index], methods=tuple(methods))
+    bodies = _Bodies(state)
+    shapes = bodies.encode_methods()
     script = Script(
-        opsets(opset_version),
-        compat.TORCH_VERSION,
-        tuple(bodies.operators.rows),
-        tuple(types.rows),
-        tuple(state.objects),
+        opset_version=opsets(opset_version),
+        torch_version=compat.TORCH_VERSION,
+        operators=tuple(bodies.operators.rows),
+        types=tuple(state.types.rows),
+        objects=tuple(state.objects),
     )
-    rows_by_name = table.add_program("forward", "script", state.weights)
-    table.tensors.finish(find_homes(state.weights) if find_homes else None)
-    _check_addressing(
-        script, [n for n, row in rows_by_name.items() if not table.tensors.is_intact(row)]
-    )
-    details = Shapes(
-        tuple(bodies.shapes.table.rows), tuple(r for i in sorted(shapes) for r in shapes[i])
-    )
-    return Contents(table.manifest(metadata), [script], [details], table.tensors.blocks)
+    rows = table.add_program("forward", "script", state.weights)
+    contents = table.finish(find_homes(state.weights) if find_homes else None)
+    trimmed = [name for name, row in rows.items() if not table.tensors.is_intact(row)]
+    if trimmed:
+        _refuse_addressing(script, trimmed[0])
+    return contents._replace(programs=[script], details=[shapes])
 
 
-def _check_addressing(script: Script, trimmed: list[str]) -> None:
+def _refuse_addressing(script: Script, trimmed: str) -> None:
     """Values flow through attributes and calls here, so any such operator may meet any weight."""
-    for operator in script.operators if trimmed else ():
-        if addresses_storage(operator.name):
-            raise UnsupportedError(
-                f"{operator.name} could address the storage of weight {trimmed[0]!r}, of which "
-                "only the bytes that weights see are stored. Clone that weight."
-            )
+    for operator in filter(addresses_storage, script.operators):
+        raise UnsupportedError(
+            f"{operator.name} could address the storage of weight {trimmed!r}, of which only the "
+            "bytes that weights see are stored. Clone that weight."
+        )
 
 
 class _Bodies:
     def __init__(self, state: StateEncoder) -> None:
         self._state = state
         self.operators: Table[Operator] = Table()
-        self.shapes = ShapeEncoder()
+        self._shapes = ShapeEncoder()
         self._substitutes = {op.name(): stored for op, stored in ORIGINALS.items()}
         self._rows: list[int | None] = []
 
-    def encode(self, graph: Any) -> tuple[Block, tuple[int | None, ...]]:
+    def encode_methods(self) -> Shapes:
+        """Gives every type its methods, and returns the shapes of their values."""
+        types = self._state.types
+        shape_rows: dict[int, list[tuple[int | None, ...]]] = {}  # of each method, by its type
+        # The list grows meanwhile, as the bodies turn up more classes.
+        for index, instance in types.pending:
+            owner = types.rows[index].name.removeprefix("__torch__.")
+            methods = []
+            for name in instance._method_names():
+                method = instance._get_method(name)
+                arguments = method.schema.arguments
+                is_static = not arguments or arguments[0].type != instance._type()
+                if is_static:  # Its callers have it inlined.
+                    continue
+                signature = types.method(method.schema)
+                with placed(f"method {owner}.{name}"):
+                    body, rows = self._encode(method.graph)
+                methods.append(replace(signature, body=body))
+                shape_rows.setdefault(index, []).append(rows)
+            types.rows[index] = replace(types.rows[index], methods=tuple(methods))
+        in_order = (rows for index in sorted(shape_rows) for rows in shape_rows[index])
+        return Shapes(tuple(self._shapes.table.rows), tuple(in_order))
+
+    def _encode(self, graph: Any) -> tuple[Block, tuple[int | None, ...]]:
         """A method's body, and the shapes of its values."""
         self._rows = []
         body = self._block(_without_function_calls(graph), {})
-        return body, tuple(self._rows) if any(row is not None for row in self._rows) else ()
+        has_shapes = any(row is not None for row in self._rows)
+        return body, tuple(self._rows) if has_shapes else ()
 
     def _define(self, values: Any, numbers: dict[int, int]) -> tuple[int, ...]:
         types = []
         for value in values:
             numbers[value.unique()] = len(self._rows)
-            self._rows.append(self.shapes.encode(jit_type := value.type()))
+            jit_type = value.type()
+            self._rows.append(self._shapes.encode(jit_type))
             types.append(self._state.types.encode(jit_type))
         return tuple(types)
 
     def _block(self, block: Any, numbers: dict[int, int]) -> Block:
-        inputs, statements = self._define(block.inputs(), numbers), []
+        inputs = self._define(block.inputs(), numbers)
+        statements = []
         for node in block.nodes():
             is_unused = node.kind() == "prim::Constant" and not node.hasUses()
-            if is_unused and node.output().type().kind() == "FunctionType":  # it was inlined
+            if is_unused and node.output().type().kind() == "FunctionType":  # Its calls were inlined.
                 continue
             try:
                 statements.append(self._statement(node, numbers))
             except CaskError as error:
-                if not any(node.blocks()) and (place := source_place(node)):
-                    error.args = (f"at {place}: {error.args[0]}",)
+                location = "" if any(node.blocks()) else source_place(node)
+                if location:
+                    error.args = (f"at {location}: {error.args[0]}",)
                 raise
         return Block(inputs, tuple(statements), tuple(numbers[v.unique()] for v in block.outputs()))
 
@@ -134,7 +144,7 @@ class _Bodies:
         for name in node.attributeNames() if kind != "prim::Constant" else ():
             if node.kindOf(name) == "g":
                 blocks.append(self._block(_without_function_calls(node.g(name)), {}))
-            elif name != "warn_id":  # a count kept by the process
+            elif name != "warn_id":  # That is a count that the process keeps.
                 attributes[name] = self._attribute(node, name)
         return Statement(
             self._operator(node, kind), inputs, outputs, attributes or None, tuple(blocks)
@@ -169,16 +179,14 @@ class _Bodies:
 
 
 def _defined_at(node: Any) -> str:
+    """Where the user wrote the Python function that a node calls, for a message."""
     function = node.pyobj() if node.kind() == "prim::PythonOp" else None
-    code = getattr(
-        getattr(getattr(function, "__self__", None), "forward", function), "__code__", None
-    )
-    code = getattr(function, "__code__", code)
-    return (
-        f" (defined at {code.co_filename}, line {code.co_firstlineno})"
-        if code and "/torch/" not in code.co_filename
-        else ""
-    )
+    if not hasattr(function, "__code__"):  # It may be the `apply` of an autograd Function.
+        function = getattr(getattr(function, "__self__", None), "forward", None)
+    code = getattr(function, "__code__", None)
+    if code is None or "/torch/" in code.co_filename:
+        return ""
+    return f" (defined at {code.co_filename}, line {code.co_firstlineno})"
 
 
 def _without_function_calls(graph: Any) -> Any:

@@ -14,6 +14,7 @@ from torchcask.runtime.modes import layer_is_live, mode_refusal
 from torchcask.schema.arguments import Argument
 from torchcask.schema.signatures import parse_signature
 from torchcask.values.arguments import encode_argument
+from torchcask.values.names import ORIGIN
 
 
 class LoadedScriptModule(RecursiveScriptModule):
@@ -83,6 +84,8 @@ class LoadedScriptModule(RecursiveScriptModule):
         twin = adopt(copy)
         if "_torchcask_on_meta" in vars(self):
             keep_on_meta(twin)
+        if ORIGIN in vars(self):
+            vars(twin)[ORIGIN] = vars(self)[ORIGIN]
         return twin
 
     def __copy__(self) -> "LoadedScriptModule":
@@ -107,7 +110,9 @@ def adopt(root: Any) -> LoadedScriptModule:
         object.__setattr__(module, "__class__", LoadedScriptModule)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             holders.setdefault(tensor._cdata, []).append((module, name))
-    for tie in (found for found in holders.values() if len(found) > 1):
+    for tie in holders.values():
+        if len(tie) == 1:
+            continue
         native = [(module._c, name) for module, name in tie]
         for module, name in tie:
             vars(module).setdefault("_torchcask_ties", {})[name] = native

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from torchcask.errors import UnsupportedError, placed
 from torchcask.limits import MAX_PATH_DEPTH, check_limit
-from torchcask.runtime.attributes import check_name
+from torchcask.values.names import check_name
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
 from torchcask.schema.manifest import Role
@@ -78,7 +78,7 @@ class StateEncoder:
     def tensor(self, tensor: torch.Tensor, place: str | None, role: Role = "constant") -> str:
         """Without a place, it is a constant in a graph."""
         name = place or f"_embedded.{len(self.weights)}"
-        row = self._table.add(tensor, name)
+        row = self._table.add(tensor, f"weight {name!r}")
         if role != "constant" or row not in self._named:
             self.weights.append((name, role if place else "embedded", tensor))
             self._named.add(row)

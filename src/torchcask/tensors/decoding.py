@@ -8,13 +8,9 @@ import torch
 from torchcask.errors import CaskError, InvalidError, placed
 from torchcask.schema import manifest as m
 from torchcask.schema.arguments import decode_float
+from torchcask.schema.manifest_verifier import describe_tensor
 from torchcask.values.arguments import decode_context, decode_dtype, decode_option, missing_class
 from torchcask.values.classes import find_class
-
-
-def describe(manifest: m.Manifest, row: int) -> str:
-    name = next((weight.name for weight in manifest.weights if weight.tensor == row), None)
-    return f"weight {name!r}" if name else f"tensor {row}"
 
 
 def subclass_of(form: m.Subclass) -> Any:
@@ -29,12 +25,13 @@ def subclass_of(form: m.Subclass) -> Any:
 def check_classes(manifest: m.Manifest, rows: Iterable[int]) -> None:
     """Names a missing class before any weight is read."""
     for row in rows:
-        if isinstance(form := manifest.tensors[row].form, m.Subclass):
+        form = manifest.tensors[row].form
+        if isinstance(form, m.Subclass):
             try:
                 subclass_of(form)
                 decode_context(form.context)
             except CaskError:
-                with placed(describe(manifest, row)):
+                with placed(describe_tensor(manifest, row)):
                     raise
 
 
@@ -44,7 +41,7 @@ def build_tensors(
     storages: Mapping[int, torch.UntypedStorage],
     built: dict[int, torch.Tensor],
 ) -> None:
-    """Adds the rows to `built`, where their parts must be. Only views can do without their data."""
+    """Adds the rows to `built`, where their parts must be. A view needs no data to be built."""
     for row in rows:
         stored = manifest.tensors[row]
         form = stored.form
@@ -59,8 +56,9 @@ def build_tensors(
                 tensor = tensor.detach().requires_grad_()
         except CaskError:
             raise
-        except Exception as error:  # torch's checks, or a subclass's own
-            raise InvalidError(f"{describe(manifest, row)} cannot be rebuilt ({error})") from error
+        except Exception as error:  # A check of torch's has failed, or one of the subclass's own.
+            fault = f"{describe_tensor(manifest, row)} cannot be rebuilt ({error})"
+            raise InvalidError(fault) from error
         built[row] = tensor
 
 
@@ -77,7 +75,8 @@ def _composite(
 ) -> torch.Tensor:
     tensor: torch.Tensor
     if isinstance(form, m.Subclass):
-        inner, context = dict(zip(form.names, parts, strict=True)), decode_context(form.context)
+        inner = dict(zip(form.names, parts, strict=True))
+        context = decode_context(form.context)
         tensor = subclass_of(form).__tensor_unflatten__(
             inner, context, torch.Size(form.shape), form.stride
         )
@@ -89,10 +88,11 @@ def _composite(
         scale = decode_float(form.scale)
         tensor = torch._make_per_tensor_quantized_tensor(parts[0], scale, form.zero_point)
     else:
+        integers, scales, zero_points = parts
         axis = form.axis or 0
-        if axis < 0 or not parts[1].shape == parts[2].shape == (parts[0].shape[axis],):
+        if axis < 0 or not scales.shape == zero_points.shape == (integers.shape[axis],):
             raise ValueError("it has not one scale and zero point for each channel")
-        tensor = torch._make_per_channel_quantized_tensor(parts[0], parts[1], parts[2], axis)
+        tensor = torch._make_per_channel_quantized_tensor(integers, scales, zero_points, axis)
     if tensor.shape != form.shape or tensor.dtype != decode_dtype(form.dtype):
         raise ValueError(f"its parts make a {tensor.dtype} of shape {tuple(tensor.shape)}")
     return tensor

@@ -1,21 +1,24 @@
 """Live tensors to the manifest's tables."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
-from torchcask.archive.contents import Blocks
-from torchcask.errors import UnsupportedError, placed
+from torchcask import compat
+from torchcask.errors import CaskError, UnsupportedError, placed
 from torchcask.limits import MAX_SUBCLASS_NESTING, check_limit
 from torchcask.schema import manifest as m
 from torchcask.schema.arguments import encode_float
-from torchcask.tensors.storages import Extent, Region, regions
+from torchcask.schema.contents import Blocks, Contents
+from torchcask.tensors.regions import Extent, Region, regions
 from torchcask.values.arguments import encode_context, encode_dtype, encode_option
 from torchcask.values.classes import name_of
 from torchcask.values.sparse import sparse_parts, verify_sparse
+from torchcask.version import __version__
 
+# Gives the device to record for a storage, where that may not be the one that it is on.
 Home = Callable[[torch.UntypedStorage], str]
 # What a subclass of Parameter may define and still compute as one does.
 _PASSIVE = frozenset(
@@ -24,105 +27,87 @@ _PASSIVE = frozenset(
     __str__ __deepcopy__ __reduce__ __reduce_ex__ __setstate__
     """.split()  # noqa: SIM905
 )
-_INTEGERS = {"qint8": torch.int8, "quint8": torch.uint8, "qint32": torch.int32}
+_REBUILDABLE_QUANTIZED = ("qint8", "quint8", "qint32")
 
 
 class TensorTable:
     """Collects tensors, and then works out which memory they share."""
 
     def __init__(self) -> None:
-        self.tensors: list[m.Tensor] = []
-        self.storages: list[m.Storage] = []
-        self.blocks: dict[int, Blocks] = {}
-        self._known: dict[int, tuple[int, torch.Tensor]] = {}  # holding it keeps its id its own
-        self._extents: dict[int, Extent] = {}
+        self._tensors: list[m.Tensor] = []
+        self._rows: dict[int, int] = {}  # by the tensor's id
+        self._held: list[torch.Tensor] = []  # so that no later tensor gets the id of an earlier one
+        self._extents: dict[int, Extent] = {}  # by row
         self._regions: Mapping[int, Region] = {}
 
-    def add(self, tensor: torch.Tensor, name: str) -> int:
-        """The tensor's row. `name` is for messages."""
-        with placed(f"weight {name!r}"):
-            return self._add(tensor, name, 0)
+    def add(self, tensor: torch.Tensor, label: str) -> int:
+        """The tensor's row. `label` is what messages call it."""
+        try:
+            return self._add(tensor, label, 0)
+        except CaskError:
+            with placed(label):
+                raise
 
-    def _add(self, tensor: torch.Tensor, name: str, depth: int) -> int:
-        if id(tensor) not in self._known:
+    def _add(self, tensor: torch.Tensor, label: str, depth: int) -> int:
+        if id(tensor) not in self._rows:
             check_limit("the nesting of a tensor", depth, MAX_SUBCLASS_NESTING)
-            form = self._form(tensor, name, depth)
+            _refuse_opaque(tensor)
+            form = _encode_form(tensor, lambda part: self._add(part, label, depth + 1))
+            row = len(self._tensors)
             if isinstance(form, m.View):
-                self._extents[len(self.tensors)] = Extent(tensor, name)
-            self._known[id(tensor)] = len(self.tensors), tensor
+                self._extents[row] = Extent(tensor, label)
+            self._rows[id(tensor)] = row
+            self._held.append(tensor)
             is_parameter = isinstance(tensor, torch.nn.Parameter)
-            self.tensors.append(m.Tensor(form, is_parameter, tensor.requires_grad))
-        return self._known[id(tensor)][0]
-
-    def _form(self, tensor: Any, name: str, depth: int) -> m.Form:
-        def rows(*parts: torch.Tensor) -> tuple[int, ...]:
-            return tuple(self._add(part, name, depth + 1) for part in parts)
-
-        _refuse_opaque(tensor)
-        dtype, shape = encode_dtype(tensor.dtype), tuple(tensor.shape)
-        if hasattr(tensor, "__tensor_flatten__"):
-            names, context = tensor.__tensor_flatten__()
-            parts = rows(*(getattr(tensor, part) for part in names))
-            cls, stride = name_of(type(tensor)), tensor.stride()
-            return m.Subclass(
-                dtype, shape, stride, cls, tuple(names), parts, encode_context(context)
-            )
-        if tensor.layout != torch.strided:
-            verify_sparse(tensor, UnsupportedError)
-            parts = rows(*(_unexpanded(part) for part in sparse_parts(tensor)))
-            layout: Any = encode_option(tensor.layout)
-            return m.Sparse(dtype, shape, layout, parts, tensor.is_sparse and tensor.is_coalesced())
-        if not tensor.is_quantized:
-            return m.View(dtype, shape, 0, tensor.stride(), 0, tensor.is_conj(), tensor.is_neg())
-        if dtype not in _INTEGERS:
-            raise UnsupportedError(f"torch cannot rebuild a {dtype} tensor. Store its integers.")
-        if tensor.qscheme() == torch.per_tensor_affine:
-            scale = encode_float(tensor.q_scale())
-            return m.Quantized(
-                dtype, shape, rows(tensor.int_repr()), None, scale, tensor.q_zero_point()
-            )
-        parts = rows(
-            tensor.int_repr(), tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
-        )
-        return m.Quantized(dtype, shape, parts, tensor.q_per_channel_axis())
+            self._tensors.append(m.Tensor(form, is_parameter, tensor.requires_grad))
+        return self._rows[id(tensor)]
 
     def same(self, first: int, second: int) -> bool:
         """Whether two rows are one tensor in all but the Python object."""
         if first == second or not self._extents.keys() >= {first, second}:
             return first == second
-        one, other = self._extents[first], self._extents[second]
+        one = self._extents[first]
+        other = self._extents[second]
         same_memory = one.storage._cdata == other.storage._cdata and one.begin == other.begin
-        return same_memory and self.tensors[first] == self.tensors[second]
+        return same_memory and self._tensors[first] == self._tensors[second]
 
-    def finish(self, home: Home | None = None) -> None:
-        """Numbers the storages in order of first use, and places each view in its own.
-
-        `home` gives the device to record for a storage, if that is not the one that it is on.
-        """
+    def finish(self, weights: Sequence[m.Weight], home: Home | None = None) -> Contents:
+        """A file of only these tensors. Its storages are numbered in order of first use."""
         self._regions = dict(zip(self._extents, regions(list(self._extents.values())), strict=True))
         numbers: dict[Region, int] = {}
+        storages: list[m.Storage] = []
+        payloads: dict[str, Blocks] = {}
         for row, region in self._regions.items():
+            extent = self._extents[row]
             if region not in numbers:
-                numbers[region] = len(self.storages)
-                storage = self._extents[row].storage
-                device = home(storage) if home else str(region.device)
-                self.storages.append(m.Storage(region.size, device))
+                numbers[region] = len(storages)
+                device = home(extent.storage) if home else str(region.device)
+                storages.append(m.Storage(region.size, device))
                 if region.device.type != "meta":
-                    self.blocks[numbers[region]] = region.blocks
-            tensor = self.tensors[row]
-            form = replace(
-                tensor.form, storage=numbers[region], offset=region.offset(self._extents[row])
-            )
-            self.tensors[row] = replace(tensor, form=form)
+                    payloads[m.storage_record(numbers[region])] = region.blocks
+            tensor = self._tensors[row]
+            form = replace(tensor.form, storage=numbers[region], offset=region.offset(extent))
+            self._tensors[row] = replace(tensor, form=form)
+        manifest = m.Manifest(
+            torchcask_version=__version__,
+            torch_version=compat.TORCH_VERSION,
+            metadata={},
+            programs=(),
+            weights=tuple(weights),
+            tensors=tuple(self._tensors),
+            storages=tuple(storages),
+        )
+        return Contents(manifest, payloads)
 
     # After `finish`: what a graph that addresses a tensor's storage would find there.
 
     def is_intact(self, row: int) -> bool:
         """Whether the tensor's storage is stored whole, and with its offsets unchanged."""
-        form = self.tensors[row].form
+        form = self._tensors[row].form
         if not isinstance(form, m.View):
             return all(map(self.is_intact, form.parts))
-        extent, region = self._extents[row], self._regions[row]
+        extent = self._extents[row]
+        region = self._regions[row]
         whole = extent.storage.nbytes()
         return not whole or (region.start == extent.base and region.keeps(extent.base, whole))
 
@@ -132,38 +117,81 @@ class TensorTable:
         """Whether `tensor.as_strided(shape, stride, offset)` reads the same after loading."""
         if row not in self._extents or len(shape) != len(stride):
             return False
-        extent, region = self._extents[row], self._regions[row]
+        extent = self._extents[row]
+        region = self._regions[row]
         if offset is not None and region.start != extent.base:
             return False
-        begin = extent.begin if offset is None else extent.base + offset * extent.item
-        itself = (shape, stride, begin) == (extent.shape, extent.stride, extent.begin)
-        return itself or region.keeps(begin, m.span(shape, stride) * extent.item)
+        begin = extent.begin if offset is None else extent.base + offset * extent.item_size
+        is_itself = (shape, stride, begin) == (extent.shape, extent.stride, extent.begin)
+        return is_itself or region.keeps(begin, m.span(shape, stride) * extent.item_size)
+
+
+def _encode_form(tensor: Any, add_part: Callable[[torch.Tensor], int]) -> m.Form:
+    """A view's storage and offset are filled in later, once all that shares it is known."""
+    dtype = encode_dtype(tensor.dtype)
+    shape = tuple(tensor.shape)
+    if hasattr(tensor, "__tensor_flatten__"):
+        names, context = tensor.__tensor_flatten__()
+        return m.Subclass(
+            dtype,
+            shape,
+            tensor.stride(),
+            cls=name_of(type(tensor)),
+            names=tuple(names),
+            parts=tuple(add_part(getattr(tensor, name)) for name in names),
+            context=encode_context(context),
+        )
+    if tensor.layout != torch.strided:
+        verify_sparse(tensor, UnsupportedError)
+        layout: Any = encode_option(tensor.layout)
+        parts = tuple(add_part(_unexpanded(part)) for part in sparse_parts(tensor))
+        return m.Sparse(dtype, shape, layout, parts, tensor.is_sparse and tensor.is_coalesced())
+    if tensor.is_quantized:
+        return _encode_quantized(tensor, dtype, add_part)
+    return m.View(dtype, shape, 0, tensor.stride(), 0, tensor.is_conj(), tensor.is_neg())
+
+
+def _encode_quantized(
+    tensor: torch.Tensor, dtype: str, add_part: Callable[[torch.Tensor], int]
+) -> m.Quantized:
+    if dtype not in _REBUILDABLE_QUANTIZED:
+        raise UnsupportedError(f"torch cannot rebuild a {dtype} tensor. Store its integers.")
+    shape = tuple(tensor.shape)
+    integers = add_part(tensor.int_repr())
+    if tensor.qscheme() == torch.per_tensor_affine:
+        scale = encode_float(tensor.q_scale())
+        return m.Quantized(dtype, shape, (integers,), scale=scale, zero_point=tensor.q_zero_point())
+    scales = add_part(tensor.q_per_channel_scales())
+    zero_points = add_part(tensor.q_per_channel_zero_points())
+    return m.Quantized(dtype, shape, (integers, scales, zero_points), tensor.q_per_channel_axis())
 
 
 def _unexpanded(part: torch.Tensor) -> torch.Tensor:
     return part.contiguous() if part.numel() > m.span(tuple(part.shape), part.stride()) else part
 
 
-def _is_plain_parameter(kind: type) -> bool:
+def _is_plain_parameter(cls: type) -> bool:
     """Libraries mark parameters by a subclass that overrides nothing. That mark is not kept."""
     parameter = torch.nn.Parameter
-    own = {name for cls in kind.__mro__ if cls not in parameter.__mro__ for name in vars(cls)}
-    return issubclass(kind, parameter) and not any(hasattr(parameter, n) for n in own - _PASSIVE)
+    own = {name for base in cls.__mro__ if base not in parameter.__mro__ for name in vars(base)}
+    overrides = any(hasattr(parameter, name) for name in own - _PASSIVE)
+    return issubclass(cls, parameter) and not overrides
 
 
-def _refuse_opaque(tensor: Any) -> None:
+def _refuse_opaque(tensor: object) -> None:
+    cls = type(tensor)
     if not isinstance(tensor, torch.Tensor):
         raise UnsupportedError(
-            f"it is a {type(tensor).__name__}, not a tensor. A native script object or other "
-            "opaque state cannot be stored; keep that state in buffers."
+            f"it is a {cls.__name__}, not a tensor. A native script object or other opaque state "
+            "cannot be stored; keep that state in buffers."
         )
-    kind = type(tensor)
-    if not (
-        kind is torch.Tensor or _is_plain_parameter(kind) or hasattr(kind, "__tensor_flatten__")
-    ):
+    is_plain = cls is torch.Tensor or cls is torch.nn.Parameter or _is_plain_parameter(cls)
+    if not (is_plain or hasattr(cls, "__tensor_flatten__")):
         raise UnsupportedError(
-            f"its class {kind.__module__}.{kind.__qualname__} has no __tensor_flatten__, so its "
+            f"its class {cls.__module__}.{cls.__qualname__} has no __tensor_flatten__, so its "
             "data is unknown. Give it one, or use a real, plain tensor."
         )
     if tensor.is_nested or tensor.is_mkldnn:
         raise UnsupportedError("nested and mkldnn tensors cannot be stored. Make it dense.")
+    if compat.has_dimension_names(tensor):
+        raise UnsupportedError("the names of dimensions cannot be stored. Use its rename(None).")

@@ -9,9 +9,9 @@ import re
 import tempfile
 import webbrowser
 
-from torchcask.archive.reading import Archive
-from torchcask.cli.summary import program_lines, summarize
-from torchcask.cli.view.drawings import drawings
+from torchcask.archive.store import Store
+from torchcask.cli.report import program_lines
+from torchcask.cli.summary import summarize
 from torchcask.errors import UsageError
 from torchcask.records.destinations import open_sink
 
@@ -20,19 +20,24 @@ def _asset(name: str) -> str:
     return pathlib.Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
-def render(archive: Archive) -> bytes:
-    summary = summarize(archive)
+def render(store: Store) -> bytes:
+    summary = summarize(store)
+    signature = [line for each in summary["programs"].values() for line in program_lines(each)]
+    if summary["state"]:
+        signature = [f"{key}: {preview}" for key, preview in summary["state"]["entries"]]
     data = {
-        "title": os.path.basename(archive.name.rstrip("/")),
+        "title": os.path.basename(store.name.rstrip("/")),
         "about": "{layout}, saved with torch {torch_version}".format(**summary),
-        "signature": [
-            line for program in summary["programs"].values() for line in program_lines(program)
-        ],
+        "signature": signature,
         "weights": [
-            [w["name"], w["stored_bytes"], f"{w['dtype']}{w['shape']}", w["tied_to"]]
-            for w in summary["weights"]
+            [each["name"], each["stored_bytes"], f"{each['dtype']}{each['shape']}", each["tied_to"]]
+            for each in summary["weights"]
         ],
-        "graphs": [drawing for name in archive.programs for drawing in drawings(archive, name)],
+        "graphs": [
+            drawing._asdict()
+            for name in summary["programs"]
+            for drawing in store.kind(name).drawings.get()(store, name)
+        ],
     }
     libraries = f"/* {_asset('dagre.LICENSE.txt')} */", _asset("dagre.min.js")
     script = "\n".join([*libraries, *map(_asset, ("graph.js", "bytes.js", "page.js"))])
@@ -47,11 +52,10 @@ def render(archive: Archive) -> bytes:
 
 
 def write(page: bytes, path: str) -> str:
-    if os.path.isfile(path) and os.path.getsize(path):
+    is_named_as_page = path.lower().endswith((".html", ".htm"))
+    if os.path.isfile(path) and not is_named_as_page:
         with open(path, "rb") as old:
-            if not (
-                path.lower().endswith((".html", ".htm")) or old.read(9).lower() == b"<!doctype"
-            ):
+            if old.read(9).lower() not in (b"", b"<!doctype"):
                 raise UsageError("it exists, and is not a page. Choose another name.")
     with open_sink(path) as sink:
         sink.write(page)

@@ -4,8 +4,8 @@ The first program's graph is the model's graph. All else is in the model's funct
 calls: a node for each field of a table, and a node for each further graph.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar, cast
 
 import msgspec
 from google.protobuf.message import DecodeError
@@ -14,11 +14,11 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto
 
 from torchcask.codecs.protobuf import exported, scripted
 from torchcask.codecs.protobuf.attributes import decode_attributes, encode_attribute
-from torchcask.codecs.protobuf.operators import DOMAIN, onnx_names
+from torchcask.codecs.protobuf.operators import DOMAIN, Name, onnx_names
 from torchcask.errors import InvalidError, LimitError, UnsupportedError
 from torchcask.limits import MAX_METADATA_BYTES, MAX_METADATA_ITEMS, check_limit
 from torchcask.schema.details import Details
-from torchcask.schema.manifest import Manifest
+from torchcask.schema.contents import MANIFEST_SECTION, Contents, details_section, program_section
 from torchcask.schema.program import Operator, Program
 from torchcask.schema.script import Script, Shapes
 from torchcask.version import FORMAT_VERSION
@@ -28,6 +28,9 @@ _IR_VERSION = 10  # the first with overloads
 _ONNX_OPSET = 18  # no node uses it, but tools expect one
 # Every byte that cannot start a field with a length, as each inner message does.
 _NOT_TAGS = bytes(byte for byte in range(256) if byte & 7 != 2)
+_COUNTED_AT_ONCE = 1 << 20
+# Any field may be missing or of another type: protobuf gives bytes for text that is not UTF-8.
+_MALFORMED = (DecodeError, ValueError, LookupError, TypeError, AttributeError, msgspec.MsgspecError)
 
 
 def _model(name: str, fields: Mapping[str, Any], domains: Mapping[str, int]) -> ModelProto:
@@ -46,10 +49,12 @@ def _model(name: str, fields: Mapping[str, Any], domains: Mapping[str, int]) -> 
 
 
 def _graph(model: ModelProto, is_main: bool) -> GraphProto:
-    """The place for the next graph."""
+    """The empty graph to fill next."""
     function = model.functions[0]
     node = function.node.add(domain=DOMAIN, op_type="Graph", output=[f"#graph{len(function.node)}"])
-    return model.graph if is_main else node.attribute.add(name="graph", type=AttributeProto.GRAPH).g
+    if is_main:
+        return model.graph
+    return node.attribute.add(name="graph", type=AttributeProto.GRAPH).g
 
 
 def _domains(program: Program | Script) -> dict[str, int]:
@@ -57,23 +62,19 @@ def _domains(program: Program | Script) -> dict[str, int]:
     return used | program.opset_version
 
 
-def encode_all(
-    manifest: Manifest, programs: Sequence[Program | Script], details: Sequence[Details | Shapes]
-) -> list[bytes]:
-    """Each program's details, then each program, then the manifest."""
+def encode_sections(contents: Contents) -> dict[str, bytes]:
+    """By name, in the order of `contents.sections()`."""
     try:
-        pairs = [
-            _encode_program(at, manifest, *each)
-            for at, each in enumerate(zip(programs, details, strict=True))
-        ]
-        models = [
-            *(pair[1] for pair in pairs),
-            *(pair[0] for pair in pairs),
-            _model("Manifest", asdict(manifest), {}),
-        ]
-        encoded = [model.SerializeToString(deterministic=True) for model in models]
-        for data in encoded:
-            _parse(data, "a record")  # protobuf writes deeper nesting than it reads
+        models = {MANIFEST_SECTION: _model("Manifest", asdict(contents.manifest), {})}
+        for index, program in enumerate(contents.programs):
+            described = _model(f"Details{index}", asdict(contents.details[index]), {})
+            models[details_section(index)] = described
+            models[program_section(index)] = _ENCODERS[type(program)](contents, index, described)
+        encoded = {
+            name: models[name].SerializeToString(deterministic=True) for name in contents.sections()
+        }
+        for data in encoded.values():
+            _parse(data, "a record")  # Protobuf writes deeper nesting than it reads.
     except (ValueError, DecodeError) as error:
         raise UnsupportedError(
             f"protobuf cannot hold it ({error}). Use the encoding 'json'."
@@ -81,66 +82,71 @@ def encode_all(
     return encoded
 
 
-def _encode_program(
-    at: int, manifest: Manifest, program: Program | Script, details: Details | Shapes
-) -> tuple[ModelProto, ModelProto]:
-    fields, described = asdict(program), _model(f"Details{at}", asdict(details), {})
-    if isinstance(program, Program):
-        del fields["graph"]
-        model = _model(f"Program{at}", fields, _domains(program))
-        exported.encode_program_graph(
-            _graph(model, at == 0), program, manifest.programs[at], manifest
-        )
-        if at == 0 and isinstance(details, Details):
-            exported.describe_values(described.graph, program, details)
-        return model, described
+def _encode_exported(contents: Contents, index: int, described: ModelProto) -> ModelProto:
+    """The program's model. The types of the first program's values are added to `described`."""
+    program = cast("Program", contents.programs[index])
+    manifest = contents.manifest
+    fields = asdict(program)
+    del fields["graph"]
+    model = _model(f"Program{index}", fields, _domains(program))
+    graph = _graph(model, is_main=index == 0)
+    exported.encode_program_graph(graph, program, manifest.programs[index], manifest)
+    if index == 0:
+        exported.describe_values(described.graph, program, cast("Details", contents.details[0]))
+    return model
+
+
+def _encode_script(contents: Contents, index: int, described: ModelProto) -> ModelProto:
+    """The script's model. The shapes of its main method's values are added to `described`."""
+    script = cast("Script", contents.programs[index])
+    fields = asdict(script)
     fields["types"] = [
-        replace(t, methods=tuple(replace(m, body=None) for m in t.methods)) for t in program.types
+        replace(each, methods=tuple(replace(method, body=None) for method in each.methods))
+        for each in script.types
     ]
-    model = _model(f"Program{at}", fields, _domains(program))
-    encoder = scripted.BodyEncoder(program)
-    main = scripted.main_method(
-        [(owner is program.root, m.name) for owner, m, _ in program.bodies()]
-    )
-    for index, (_, _, body) in enumerate(program.bodies()):
-        encoder.encode(_graph(model, index == main), body)
-    if main is not None and isinstance(details, Shapes):
-        scripted.describe_values(described.graph, details, main)
-    return model, described
+    model = _model(f"Program{index}", fields, _domains(script))
+    encoder = scripted.BodyEncoder(script)
+    methods = [(owner is script.root, method.name) for owner, method, _ in script.bodies()]
+    main = scripted.main_method(methods)
+    for number, (_, _, body) in enumerate(script.bodies()):
+        encoder.encode(_graph(model, is_main=number == main), body)
+    if main is not None:
+        scripted.describe_values(described.graph, cast("Shapes", contents.details[index]), main)
+    return model
+
+
+_ENCODERS = {Program: _encode_exported, Script: _encode_script}
 
 
 def _parse(data: bytes | bytearray, what: str) -> ModelProto:
     check_limit(f"the size of {what}", len(data), MAX_METADATA_BYTES)
     if len(data) > MAX_METADATA_ITEMS:
         count = sum(
-            len(data[at : at + 2**20].translate(None, _NOT_TAGS))
-            for at in range(0, len(data), 2**20)
+            len(data[start : start + _COUNTED_AT_ONCE].translate(None, _NOT_TAGS))
+            for start in range(0, len(data), _COUNTED_AT_ONCE)
         )
         check_limit(f"the number of values in {what}", count, MAX_METADATA_ITEMS)
     model: ModelProto = ModelProto.FromString(memoryview(data))
     return model
 
 
-def decode(data: bytes | bytearray, kind: type[T], what: str) -> T:
+def decode(data: bytes | bytearray, cls: type[T], what: str) -> T:
     try:
         model = _parse(data, what)
         (function,) = model.functions
-        nodes = [node for node in function.node if node.op_type == "Field"]
-        fields = dict(pair for node in nodes for pair in decode_attributes(node.attribute))
-        if kind is Program or kind is Script:
-            _add_graphs(fields, _graphs(model, function), kind is Program)
-        return msgspec.convert(fields, kind)
+        fields: dict[str, Any] = {}
+        for node in function.node:
+            if node.op_type == "Field":
+                fields.update(decode_attributes(node.attribute))
+        if issubclass(cls, Program):
+            (graph,) = _graphs(model, function)
+            fields["graph"] = exported.decode_graph(graph, _operator_rows(fields))
+        elif issubclass(cls, Script):
+            _add_bodies(fields, _graphs(model, function))
+        return msgspec.convert(fields, cls)
     except RecursionError:
         raise LimitError(f"{what} is nested past the limit. Distrust the file.") from None
-    # Any field may be missing or of another type: protobuf gives bytes for text that is not UTF-8.
-    except (
-        DecodeError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        msgspec.MsgspecError,
-    ) as error:
+    except _MALFORMED as error:
         raise InvalidError(f"{what} does not fit the schema: {str(error)[:500]}") from None
 
 
@@ -151,15 +157,14 @@ def _graphs(model: ModelProto, function: FunctionProto) -> Iterable[GraphProto]:
     return [node.attribute[0].g if node.attribute else model.graph for node in nodes]
 
 
-def _add_graphs(fields: dict[str, Any], graphs: Iterable[GraphProto], is_exported: bool) -> None:
+def _operator_rows(fields: Mapping[str, Any]) -> dict[Name, int]:
     names = onnx_names(msgspec.convert(fields["operators"], list[Operator]))
-    operators = {name: index for index, name in enumerate(names)}
-    if is_exported:
-        (graph,) = graphs
-        fields["graph"] = exported.decode_graph(graph, operators)
-        return
-    methods = [
-        m for t in fields["types"] if "Interface" not in t["kind"] for m in t.get("methods", ())
-    ]
+    return {name: row for row, name in enumerate(names)}
+
+
+def _add_bodies(fields: dict[str, Any], graphs: Iterable[GraphProto]) -> None:
+    operators = _operator_rows(fields)
+    with_bodies = [each for each in fields["types"] if "Interface" not in each["kind"]]
+    methods = [method for each in with_bodies for method in each.get("methods", ())]
     for method, graph in zip(methods, graphs, strict=True):
         method["body"] = scripted.decode_block(graph, operators)

@@ -7,22 +7,17 @@ from typing import Any
 
 import msgspec
 
-from torchcask import compat
-from torchcask.archive.contents import Contents
 from torchcask.errors import CaskError, InvalidError, UnsupportedError, VersionError
-from torchcask.export.addressing import check_addressing
-from torchcask.export.guards import encode_guards
-from torchcask.export.hints import without_example_values
+from torchcask.export.building import Built, Capture, FileBuilder, Tensors, build_program
 from torchcask.importers.pt2.graphs import GraphReader, plain_argument
 from torchcask.importers.pt2.values import Sizes, tree, variant
 from torchcask.importers.pt2.weights import WeightReader
 from torchcask.importers.torch_zip import TorchZip
-from torchcask.operators.linking import opsets
 from torchcask.records.interface import check_json_size
 from torchcask.schema import program as p
-from torchcask.schema.details import Details, ModuleCall
+from torchcask.schema.contents import Contents
+from torchcask.schema.details import ModuleCall
 from torchcask.schema.verifier import verify_program
-from torchcask.tensors.weights import WeightTable, program_weights
 
 _SCHEMA_MAJOR = 8
 # The JSON is walked as it comes, and any part of it may be missing or of another type.
@@ -57,79 +52,75 @@ def import_pt2(archive: TorchZip, trust: bool) -> Contents:
 
 
 def _import(archive: TorchZip, trust: bool) -> Contents:
-    models = [
-        match[1] for path in archive.paths if (match := re.fullmatch(r"models/(.*)\.json", path))
-    ]
+    matches = (re.fullmatch(r"models/(.*)\.json", path) for path in archive.paths)
+    models = [match[1] for match in matches if match]
     if not models:
         raise UnsupportedError("it holds only compiled code. Convert one from torch.export.save.")
-    names = ["forward"] if len(models) == 1 else [re.sub(r"\W|^(?=\d)", "_", m) for m in models]
-    # First all that no trust would mend.
-    programs, details = [], []
-    for model in models:
-        check_json_size("the program", data := archive.read_metadata(f"models/{model}.json"))
-        program, described = _program(json.loads(data))
-        programs.append(program)
-        details.append(described)
+    names = ["forward"] if len(models) == 1 else list(map(_as_identifier, models))
+    # The programs come first, so that nobody is asked for trust and then refused.
+    programs = [_read_program(archive.read_metadata(f"models/{model}.json")) for model in models]
     weights = WeightReader(archive, trust, models)
-    table = WeightTable(names)
-    rows = []
-    for model, name, program in zip(models, names, programs, strict=True):
-        state = dict(weights.read(model, "weights"))
+    builder = FileBuilder(names)
+    for model, name, built in zip(models, names, programs, strict=True):
+        state_dict = dict(weights.read(model, "weights"))
         constants = dict(weights.read(model, "constants"))
-        verify_program(program, state.keys() | constants.keys())
-        rows.append(table.add_program(name, "export", program_weights(program, state, constants)))
-    table.tensors.finish(weights.homes.of)
-    for program, used in zip(programs, rows, strict=True):
-        check_addressing(program, used, table.tensors)
-    return Contents(table.manifest(None), programs, details, table.tensors.blocks)
+        verify_program(built.program, state_dict.keys() | constants.keys())
+        builder.add(name, built, Tensors(state_dict, constants, embedded={}))
+    return builder.finish(weights.homes.of)
 
 
-def _program(stored: Mapping[str, Any]) -> tuple[p.Program, Details]:
-    if stored["schema_version"]["major"] != _SCHEMA_MAJOR:
+def _as_identifier(name: str) -> str:
+    return re.sub(r"\W|^(?=\d)", "_", name)
+
+
+def _read_program(data: bytes) -> Built:
+    check_json_size("the program", data)
+    stored = json.loads(data)
+    version = stored["schema_version"]["major"]
+    if version != _SCHEMA_MAJOR:
         raise VersionError(
-            f"its schema is version {stored['schema_version']['major']}, and torch 2.9 to 2.16 "
-            f"write {_SCHEMA_MAJOR}. Upgrade torchcask, or export it again with one of those."
+            f"its schema is version {version}, and torch 2.9 to 2.16 write {_SCHEMA_MAJOR}. "
+            "Upgrade torchcask, or export it again with one of those."
         )
-    module, sizes = stored["graph_module"], Sizes(stored["range_constraints"])
+    built = build_program(_capture(stored))
+    # Structs check their fields' types only when they are decoded.
+    return msgspec.json.decode(msgspec.json.encode(built), type=Built)
+
+
+def _capture(stored: Mapping[str, Any]) -> Capture:
+    module = stored["graph_module"]
+    signature = module["signature"]
+    sizes = Sizes(stored["range_constraints"])
     reader = GraphReader(sizes)
     types = reader.types(module["graph"])
-    inputs = tuple(_input(*variant(spec), types) for spec in module["signature"]["input_specs"])
-    outputs = tuple(_output(*variant(spec), types) for spec in module["signature"]["output_specs"])
+    inputs = tuple(_input(*variant(spec), types) for spec in signature["input_specs"])
+    outputs = tuple(_output(*variant(spec), types) for spec in signature["output_specs"])
     graph = reader.read(module["graph"], [each.port.name for each in inputs])
     namedtuples = module.get("treespec_namedtuple_fields", {})
-    root, *calls = [
-        ModuleCall(
-            entry["fqn"], entry.get("signature") and _convention(entry["signature"], namedtuples)
-        )
-        for entry in module["module_call_graph"]
-    ]
+    root, *calls = [_module_call(entry, namedtuples) for entry in module["module_call_graph"]]
     if root.convention is None:
         raise InvalidError("it has no calling convention")
-    # The schemas are those of this torch: a .pt2 stores none, and names each argument.
-    program = p.Program(
-        opsets(stored["opset_version"]),
-        compat.TORCH_VERSION,
-        tuple(reader.operators.rows),
-        inputs,
-        outputs,
-        root.convention,
-        sizes.ranges(),
-        encode_guards(stored.get("guards_code", ()), root.convention),
-        graph,
+    return Capture(
+        opset_version=stored["opset_version"],
+        # Their schemas are those of this torch: a .pt2 stores none, and names each argument.
+        operators=reader.operators.rows,
+        inputs=inputs,
+        outputs=outputs,
+        convention=root.convention,
+        ranges=sizes.ranges(),
+        guards=stored.get("guards_code", ()),
+        graph=graph,
+        dialect="ATEN" if stored.get("verifiers", ["ATEN"]) == ["ATEN"] else "TRAINING",
+        symbols=sizes.symbols(),
+        notes=reader.notes,
+        graph_notes=reader.described,
+        module_calls=calls,
     )
-    details = Details(
-        "ATEN" if stored.get("verifiers", ["ATEN"]) == ["ATEN"] else "TRAINING",
-        without_example_values(sizes.symbols(), program),
-        tuple(reader.notes.types.rows),
-        tuple(reader.notes.modules.rows),
-        tuple(reader.notes.sources.rows),
-        tuple(reader.described[id(each)] for _, each in graph.walk()),
-        tuple(calls),
-    )
-    # Structs check their fields' types only when they are decoded.
-    return msgspec.json.decode(
-        msgspec.json.encode((program, details)), type=tuple[p.Program, Details]
-    )
+
+
+def _module_call(entry: Mapping[str, Any], namedtuples: Mapping[str, Any]) -> ModuleCall:
+    signature = entry.get("signature")
+    return ModuleCall(entry["fqn"], _convention(signature, namedtuples) if signature else None)
 
 
 def _port(union: Mapping[str, Any], name: str = "") -> p.Port:
@@ -160,7 +151,8 @@ def _input(kind: str, spec: Mapping[str, Any], types: Mapping[str, p.Type]) -> p
 
 def _output(kind: str, spec: Mapping[str, Any], types: Mapping[str, p.Type]) -> p.Output:
     if kind == "user_output":
-        return p.Output("user", port := _port(spec["arg"]), None, _type(port, types))
+        port = _port(spec["arg"])
+        return p.Output("user", port, None, _type(port, types))
     role, target = _OUTPUTS[kind]
     port = p.Port("token" if kind == "token" else "tensor", spec["arg"]["name"])
     return p.Output(role, port, spec.get(target), _type(port, types))

@@ -1,0 +1,4 @@
+"""The public functions: their reference, and their wiring.
+
+Each imports what it needs when it is called, so that `open` needs no torch.
+"""

@@ -1,0 +1,202 @@
+"""The public functions that write."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from torchcask.archive.attachments import Files, given_files, stored_files, with_files
+from torchcask.archive.metadata import checked_metadata
+from torchcask.archive.writing import choose_destination, write_contents
+from torchcask.errors import UnsupportedError, UsageError, about
+from torchcask.records.locations import Location, StorageOptions, display_name
+
+if TYPE_CHECKING:
+    import torch
+    from torch.export import ExportedProgram
+
+    from torchcask.archive.store import Store
+    from torchcask.schema.contents import Contents
+
+
+def save(
+    program: ExportedProgram | Mapping[str, ExportedProgram] | torch.nn.Module,
+    dest: Location,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    files: Files | None = None,
+    opset_version: Mapping[str, int] | None = None,
+    layout: str | None = None,
+    encoding: str | None = None,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Stores a program with its weights.
+
+    Args:
+        program: An `ExportedProgram`; a dict of them by name, which become methods over one set
+            of weights; a TorchScript module; or a module that `load` returned, with its present
+            weights.
+        dest: A path, an fsspec URL or a binary file object. A path or URL keeps its old contents
+            unless the whole save succeeds.
+        metadata: Any dict that JSON can hold. A loaded module keeps its own unless this is given.
+        files: Files to attach, by name. A value is the content, as `bytes` or `str`, or a
+            `pathlib.Path` of a file or folder to copy. A loaded module keeps its own unless this
+            is given.
+        opset_version: The version of each namespace of custom operators, such as `{"mylib": 2}`.
+        layout: "cask", "zip", "zip-deflated", "directory" or "protobuf". Left out, it is "zip"
+            for the suffix .zip, "protobuf" for .pb, and otherwise "cask".
+        encoding: "json" or "protobuf", for all that is not weights or attached files.
+        storage_options: Passed to the URL's fsspec back end.
+
+    Raises:
+        UnsupportedError: Something cannot be stored exactly. Nothing has been written.
+        UsageError: An argument is wrong.
+        AccessError: `dest` cannot be written, or a file to attach cannot be read.
+
+    Example:
+        >>> program = torch.export.export(model, (x,))
+        >>> torchcask.save(program, "model.cask", files={"labels.txt": "heron otter"})
+    """
+    with about(display_name(dest)):
+        destination = choose_destination(dest, layout, encoding, storage_options)
+        origin = _origin_of(program)
+        if origin is None:
+            contents = _encode(program, opset_version)
+        else:
+            contents = _encode_loaded(program, origin, opset_version)
+        write_contents(_with_extras(contents, metadata, files, dest), destination)
+
+
+def save_state(
+    state: object,
+    dest: Location,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    files: Files | None = None,
+    layout: str | None = None,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Stores a tree of tensors and plain values, as `torch.save` does, without pickle.
+
+    Args:
+        state: Tensors of any kind, NumPy arrays and scalars, numbers, strings, bytes, None,
+            dtypes, devices and paths, in dicts, lists, tuples, sets, namespaces and the containers
+            of `collections`. Each comes back with its own type. Ties and shared memory survive.
+        dest: A path, an fsspec URL or a binary file object. A path or URL keeps its old contents
+            unless the whole save succeeds.
+        metadata: Any dict that JSON can hold. `open` reads it without torch.
+        files: Files to attach, by name, as for `save`.
+        layout: "cask", "zip", "zip-deflated" or "directory". Left out, it is "zip" for the suffix
+            .zip, and otherwise "cask".
+        storage_options: Passed to the URL's fsspec back end.
+
+    Raises:
+        UnsupportedError: A value has no plain form, or the tree has a cycle. The message gives the
+            path to it, and what to store instead. Nothing has been written.
+        UsageError: An argument is wrong.
+        AccessError: `dest` cannot be written, or a file to attach cannot be read.
+
+    Example:
+        >>> state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 7}
+        >>> torchcask.save_state(state, "checkpoint.cask")
+    """
+    from torchcask.state.encoding import encode_state
+
+    with about(display_name(dest)):
+        destination = choose_destination(dest, layout, None, storage_options)
+        write_contents(_with_extras(encode_state(state), metadata, files, dest), destination)
+
+
+def serialize(
+    ep: ExportedProgram, opset_version: Mapping[str, int] | None = None
+) -> tuple[bytes, bytes]:
+    """An exported program as two byte strings, for `deserialize`.
+
+    Args:
+        ep: The program.
+        opset_version: The version of each namespace of custom operators.
+
+    Returns:
+        The program as JSON, and its weights. The weights carry a checksum of the JSON, which still
+        holds if that is indented or has its keys sorted.
+
+    Raises:
+        UnsupportedError: Something cannot be stored exactly.
+
+    Example:
+        >>> text, weights = torchcask.serialize(torch.export.export(model, (x,)))
+    """
+    import torch
+
+    from torchcask.archive.pair import encode_pair
+
+    if not isinstance(ep, torch.export.ExportedProgram):
+        raise UnsupportedError(f"a {type(ep).__name__} is not an ExportedProgram. Use `save`.")
+    return encode_pair(_encode(ep, opset_version))
+
+
+def _with_extras(
+    contents: Contents, metadata: Mapping[str, Any] | None, files: Files | None, dest: Location
+) -> Contents:
+    """What the caller gives takes the place of what `contents` has."""
+    if metadata is not None:
+        manifest = replace(contents.manifest, metadata=checked_metadata(metadata))
+        contents = contents._replace(manifest=manifest)
+    return contents if files is None else with_files(contents, given_files(files, dest))
+
+
+def _origin_of(program: object) -> Store | None:
+    """The file that a module came from, if `load` returned it."""
+    import torch
+
+    from torchcask.values.names import ORIGIN
+
+    return vars(program).get(ORIGIN) if isinstance(program, torch.nn.Module) else None
+
+
+def _encode_loaded(
+    module: object, origin: Store, opset_version: Mapping[str, int] | None
+) -> Contents:
+    from torchcask.archive.selecting import warn_of_extensions
+
+    encode = origin.kind(origin.first_program()).encode_loaded.get()
+    contents = encode(module, origin, opset_version)
+    has_data = any(storage.device != "meta" for storage in contents.manifest.storages)
+    if not has_data and any(storage.device != "meta" for storage in origin.manifest.storages):
+        raise UnsupportedError(
+            "the module is on the device meta, and the file would have no weights. Load it on a "
+            "real device; or, to copy the file, use torchcask.convert."
+        )
+    warn_of_extensions(origin.manifest)
+    contents = contents._replace(manifest=replace(contents.manifest, metadata=origin.manifest.metadata))
+    return with_files(contents, stored_files(origin))
+
+
+def _encode(program: object, opset_version: Mapping[str, int] | None) -> Contents:
+    import torch
+
+    if isinstance(program, torch.jit._script.ScriptModule):
+        from torchcask.script.encoding import encode_script
+
+        return encode_script(program, opset_version)
+    programs = dict(program) if isinstance(program, Mapping) and program else {"forward": program}
+    for name, each in programs.items():
+        if not isinstance(each, torch.export.ExportedProgram):
+            raise UnsupportedError(_not_a_program(each))
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise UsageError(f"the program name {name!r} cannot be a method's. Use an identifier.")
+    from torchcask.export.encoding import encode_programs
+
+    return encode_programs(programs, opset_version)
+
+
+def _not_a_program(value: object) -> str:
+    import torch
+
+    fault = f"a {type(value).__name__} is not a program."
+    programs = "torch.export.export(model, args), a dict of those by name, or a TorchScript module"
+    if isinstance(value, torch.nn.Module):
+        return f"{fault} Give {programs}. For its weights alone, give its state_dict() to save_state."
+    return f"{fault} For a state dict or a checkpoint, use torchcask.save_state. `save` takes {programs}."

@@ -1,0 +1,118 @@
+"""For each kind of program: which method `run` calls, and the arguments that it passes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+from torchcask.archive.store import Store
+from torchcask.cli.exported import input_paths
+from torchcask.cli.inputs import Given, fitted, random_tensor
+from torchcask.errors import UsageError
+from torchcask.runtime.structure import builder
+from torchcask.schema import program as p
+from torchcask.schema.arguments import Float, decode_float
+from torchcask.schema.details import Details
+from torchcask.schema.expressions import evaluator
+from torchcask.schema.script import ItemShapes, Parameter, Script, Shapes, TensorShape
+from torchcask.values.arguments import decode_argument, decode_dtype
+
+
+class Request(NamedTuple):
+    method: str | None
+    given: Given
+    device: str | None
+
+
+class Call(NamedTuple):
+    method: str
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
+def _choose(wanted: str | None, names: Sequence[str]) -> str:
+    name = wanted or (names[0] if len(names) == 1 else "forward")
+    if name not in names:
+        raise UsageError(
+            f"it has no program {name!r}. Choose one with --program: {', '.join(names)}."
+        )
+    return name
+
+
+def exported_call(store: Store, request: Request) -> Call:
+    name = _choose(request.method, [entry.name for entry in store.manifest.programs])
+    program = cast("p.Program", store.program(name))
+    details = cast("Details", store.details(name))
+    args, kwargs = builder(program.convention.inputs)(_flat_inputs(program, details, request))
+    return Call(name, args, kwargs)
+
+
+def _flat_inputs(program: p.Program, details: Details, request: Request) -> Iterator[Any]:
+    given = request.given
+    hints = {
+        name: decode_float(symbol.hint) if isinstance(symbol.hint, Float) else symbol.hint
+        for name, symbol in details.symbols.items()
+    }
+    for path, each in zip(input_paths(program.convention), program.user_inputs(), strict=True):
+        tensor = p.tensor_type(each.type)
+        if tensor:
+            dtype = decode_dtype(tensor.dtype)
+            if given.is_random:
+                value = random_tensor([evaluator(size)(hints, ()) for size in tensor.shape], dtype)
+            else:
+                value = fitted(given.need(path, each.port.name), dtype, path)
+            yield value.to(request.device or tensor.device)
+        elif isinstance(each.type, p.SymbolicType) and given.is_random:
+            yield evaluator(each.type.expression)(hints, ())
+        elif isinstance(each.type, p.SymbolicType):
+            yield given.need(path, each.port.name).item()
+        elif isinstance(each.type, p.ConstantType):
+            yield decode_argument(each.type.value)
+
+
+def script_call(store: Store, request: Request) -> Call:
+    script = cast("Script", store.program(store.first_program()))
+    shapes = cast("Shapes", store.details(store.first_program()))
+    methods = {method.name: method for method in script.root.methods}
+    method = methods[_choose(request.method, list(methods))]
+    bodies = zip(script.bodies(), shapes.methods, strict=True)
+    rows = next(rows for (_, each, _), rows in bodies if each is method)
+    inputs = _ScriptInputs(script, shapes, request)
+    kwargs = {}
+    for number, parameter in enumerate(method.parameters, start=1):
+        value = inputs.value(parameter, rows[number] if rows else None)
+        if value is not None:
+            kwargs[parameter.name] = value
+    return Call(method.name, (), kwargs)
+
+
+class _ScriptInputs:
+    def __init__(self, script: Script, shapes: Shapes, request: Request) -> None:
+        self._types = script.types
+        self._shapes = shapes.shapes
+        self._given = request.given
+        self._device = request.device
+
+    def value(self, parameter: Parameter, shape_row: int | None) -> Any:
+        """None leaves the parameter at its default."""
+        given = self._given
+        if given.is_random:
+            return None if parameter.default else self._random(shape_row, parameter.type)
+        tensor = given.take(parameter.name) if parameter.default else given.need(parameter.name)
+        if tensor is None:
+            return None
+        shape = None if shape_row is None else self._shapes[shape_row]
+        if isinstance(shape, TensorShape) and shape.dtype:
+            tensor = fitted(tensor, decode_dtype(shape.dtype), parameter.name)
+        is_number = self._types[parameter.type].kind in ("int", "float", "bool")
+        return tensor.item() if is_number else tensor.to(self._device)
+
+    def _random(self, shape_row: int | None, type_row: int) -> Any:
+        shape = None if shape_row is None else self._shapes[shape_row]
+        declared = self._types[type_row]
+        if isinstance(shape, TensorShape) and shape.dtype and shape.shape is not None:
+            tensor = random_tensor([size or 1 for size in shape.shape], decode_dtype(shape.dtype))
+            return tensor.to(self._device or shape.device)
+        if isinstance(shape, ItemShapes) and declared.kind == "Tuple":
+            return tuple(map(self._random, shape.items, declared.items))
+        raise UsageError(
+            "the module does not say what shapes its inputs have. Give them with --input."
+        )

@@ -1,0 +1,93 @@
+"""The kinds of program that a file can hold, and all that differs between them.
+
+Each layer implements its own part of a kind, and looks that part up here. The parts are named and
+not imported, so that a file never pays for the imports of another kind, nor `open` for torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    import torch
+
+    from torchcask.archive.store import Store
+    from torchcask.cli.calls import Call, Request
+    from torchcask.cli.view.boxes import Drawing
+    from torchcask.runtime.options import LoadOptions
+    from torchcask.schema.contents import AnyDetails, AnyProgram, Contents
+    from torchcask.schema.manifest import Entry, Manifest
+
+T = TypeVar("T")
+
+
+class Part(Generic[T]):
+    """A class or function of this package, imported when it is first needed."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self._module = f"torchcask.{module}"
+        self._name = name
+
+    def get(self) -> T:
+        found: T = getattr(importlib.import_module(self._module), self._name)
+        return found
+
+
+class Description(NamedTuple):
+    """What the commands tell of a program."""
+
+    signature: dict[str, Any]  # plain data, for JSON
+    calls: list[int]  # for each node, its row of the program's operators
+    optional_packages: set[str]  # those whose classes have stand-ins
+
+
+class Kind(NamedTuple):
+    title: str
+    # Whether the manifest has its tree of modules. If not, it has its own and is the only program.
+    uses_module_table: bool
+    program_type: Part[type[AnyProgram]]
+    details_type: Part[type[AnyDetails]]
+    verify: Part[Callable[[Any, Entry, Manifest], None]]
+    verify_details: Part[Callable[[Any, Any], None]]
+    load: Part[Callable[[Store, LoadOptions], torch.nn.Module]]
+    # From a module that `load` returned, the file that it came from, and any new opset versions.
+    encode_loaded: Part[Callable[[Any, Store, Any], Contents]]
+    describe: Part[Callable[[Any], Description]]
+    listing: Part[Callable[[str, Any, Any], Iterator[str]]]
+    drawings: Part[Callable[[Store, str], Iterator[Drawing]]]
+    call: Part[Callable[[Store, Request], Call]]  # for the command `run`
+
+
+KINDS = {
+    "export": Kind(
+        title="exported",
+        uses_module_table=True,
+        program_type=Part("schema.program", "Program"),
+        details_type=Part("schema.details", "Details"),
+        verify=Part("schema.verifier", "verify_entry"),
+        verify_details=Part("schema.details_verifier", "verify_details"),
+        load=Part("runtime.loading", "load_module"),
+        encode_loaded=Part("export.resaving", "encode_loaded_module"),
+        describe=Part("cli.exported", "describe"),
+        listing=Part("cli.exported", "listing"),
+        drawings=Part("cli.view.exported", "drawings"),
+        call=Part("cli.calls", "exported_call"),
+    ),
+    "script": Kind(
+        title="TorchScript",
+        uses_module_table=False,
+        program_type=Part("schema.script", "Script"),
+        details_type=Part("schema.script", "Shapes"),
+        verify=Part("schema.script_verifier", "verify_entry"),
+        verify_details=Part("schema.script_verifier", "verify_shapes"),
+        load=Part("script.decoding", "load_script"),
+        encode_loaded=Part("script.resaving", "encode_loaded_script"),
+        describe=Part("cli.scripted", "describe"),
+        listing=Part("cli.scripted", "listing"),
+        drawings=Part("cli.view.scripted", "drawings"),
+        call=Part("cli.calls", "script_call"),
+    ),
+}

@@ -1,0 +1,49 @@
+"""All that a file holds, as the layers above hand it down, and the names of its sections."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from torchcask.schema.manifest import Manifest
+
+if TYPE_CHECKING:
+    from torchcask.schema.details import Details
+    from torchcask.schema.program import Program
+    from torchcask.schema.script import Script, Shapes
+    from torchcask.schema.state import State
+
+AnyProgram: TypeAlias = "Program | Script"
+AnyDetails: TypeAlias = "Details | Shapes"
+# Gives a record's bytes. Each block is valid until the next is asked for.
+Blocks = Callable[[], Iterable[bytes | memoryview]]
+
+# The records that hold schema. Their names end in the suffix of the file's encoding.
+MANIFEST_SECTION = "manifest"
+STATE_SECTION = "state"
+
+
+def program_section(index: int) -> str:
+    return f"programs/{index}"
+
+
+def details_section(index: int) -> str:
+    return f"details/{index}"
+
+
+class Contents(NamedTuple):
+    manifest: Manifest
+    payloads: Mapping[str, Blocks]  # one for each of `manifest.payload_sizes()`
+    programs: Sequence[AnyProgram] = ()  # in the manifest's order
+    details: Sequence[AnyDetails] = ()
+    state: "State | None" = None
+
+    def sections(self) -> dict[str, object]:
+        """By name, in the file's order: what every load needs is nearest to the index."""
+        found: dict[str, object] = {}
+        for index, details in enumerate(self.details):
+            found[details_section(index)] = details
+        for index, program in enumerate(self.programs):
+            found[program_section(index)] = program
+        if self.state is not None:
+            found[STATE_SECTION] = self.state
+        found[MANIFEST_SECTION] = self.manifest
+        return found

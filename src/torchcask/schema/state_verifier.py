@@ -1,0 +1,106 @@
+"""The rules for a tree of state. They run on every save and load."""
+
+import re
+from typing import NamedTuple
+
+import msgspec
+
+from torchcask import limits
+from torchcask.limits import check_limit
+from torchcask.schema import state as s
+from torchcask.schema.manifest import Manifest, View
+from torchcask.schema.verifier import require, verify_argument, verify_index
+
+# No code for `O`: NumPy would take the file's bytes for the addresses of objects.
+_TYPE_CODE = re.compile(r"[<>|][biufcSUVMm]\d{1,9}(\[\w{1,16}\])?", re.ASCII)
+_HEXADECIMAL = re.compile(r"-?[0-9a-f]+")
+# A long value counts as one more for each run of this many bytes: comparing it takes that long.
+_VALUE_SIZE = 256
+
+
+class _Extent(NamedTuple):
+    """Of a value, with each shared container written out wherever it stands."""
+
+    values: int = 1
+    depth: int = 0
+
+
+def verify_state(state: s.State, manifest: Manifest) -> None:
+    extents: list[_Extent] = []
+    for container in state.containers:
+        has_keys = container.kind in s.DICT_KINDS or container.kind in s.NAMESPACE_KINDS
+        fits = len(container.keys) == (len(container.items) if has_keys else 0)
+        require(fits, f"a {container.kind} has not one key for each item")
+        extents.append(_verify_values(container.values(), extents, manifest))
+    _verify_values((state.root,), extents, manifest)
+    # Each becomes a copy of its bytes, so many of them on one storage could fill any memory.
+    copied = {leaf for leaf in state.stored_leaves(state.root) if type(leaf) is s.LongBytes}
+    storages = {view.storage for leaf in copied for view in manifest.views(leaf.tensor)}
+    require(len(storages) == len(copied), "two byte strings share a storage")
+
+
+def _verify_values(
+    values: tuple[s.Value, ...], earlier: list[_Extent], manifest: Manifest
+) -> _Extent:
+    """Returns the extent of a container of these values."""
+    count = len(values)
+    depth = 0
+    for value in values:
+        if type(value) is s.Reference:
+            verify_index(value.row, earlier, "earlier container")
+            count += earlier[value.row].values
+            depth = max(depth, earlier[value.row].depth)
+        elif type(value) is str:
+            count += len(value) // _VALUE_SIZE
+        elif type(value) not in s.BARE_TYPES:
+            _verify_leaf(value, manifest)
+            count += len(msgspec.json.encode(value)) // _VALUE_SIZE
+    check_limit("the nesting of the state", depth, limits.MAX_STATE_DEPTH)
+    check_limit("the number of values in the state", count, limits.MAX_METADATA_ITEMS)
+    return _Extent(count, depth + 1)
+
+
+def _verify_leaf(leaf: s.Value, manifest: Manifest) -> None:
+    match leaf:
+        case s.TensorLeaf():
+            verify_index(leaf.tensor, manifest.tensors, "tensor")
+        case s.LongBytes():
+            _verify_host_tensor(leaf.tensor, manifest, is_bytes=True)
+        case s.ArrayLeaf():
+            _verify_host_tensor(leaf.tensor, manifest, is_bytes=leaf.dtype is not None)
+            _verify_shape(leaf.shape)
+            if leaf.dtype:
+                _verify_array_type(leaf.dtype)
+        case s.ArrayScalar():
+            _verify_array_type(leaf.dtype)
+        case s.ArrayType():
+            _verify_array_type(leaf)
+        case s.BigInt():
+            require(_HEXADECIMAL.fullmatch(leaf.digits), "an integer is not hexadecimal")
+        case s.EscapedText():
+            require(leaf.escaped.isascii(), "an escaped string is not ASCII")
+        case _:
+            verify_argument(leaf)
+
+
+def _verify_host_tensor(row: int, manifest: Manifest, is_bytes: bool) -> None:
+    verify_index(row, manifest.tensors, "tensor")
+    view = manifest.tensors[row].form
+    is_plain = isinstance(view, View) and manifest.storages[view.storage].device == "cpu"
+    require(is_plain, "an array's data is not a plain tensor on the CPU")
+    if is_bytes:
+        is_run = isinstance(view, View) and view.dtype == "uint8" and view.stride == (1,)
+        require(is_run, "an array's data is not a run of bytes")
+
+
+def _verify_shape(shape: tuple[int, ...]) -> None:
+    check_limit("the rank of an array", len(shape), limits.MAX_RANK)
+    require(all(0 <= size < 2**63 for size in shape), "an array has an impossible shape")
+
+
+def _verify_array_type(dtype: s.ArrayType, depth: int = 0) -> None:
+    check_limit("the nesting of a NumPy dtype", depth, limits.MAX_NESTING)
+    require(_TYPE_CODE.fullmatch(dtype.code), f"{dtype.code[:40]!r} is not a NumPy dtype of data")
+    _verify_shape(dtype.shape)
+    for field in dtype.fields or ():
+        _verify_array_type(field.dtype, depth + 1)

@@ -1,0 +1,173 @@
+"""A tree of tensors and plain values to a file's contents."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from torchcask.errors import CaskError, UnsupportedError, placed
+from torchcask.limits import MAX_STATE_DEPTH, check_limit
+from torchcask.schema import state as s
+from torchcask.schema.contents import Contents
+from torchcask.schema.state_verifier import verify_state
+from torchcask.state import arrays
+from torchcask.state.containers import RULES
+from torchcask.state.leaves import encode_leaf
+from torchcask.state.spelling import name_leaves, spell_value
+from torchcask.tensors.encoding import TensorTable
+
+# From this size on, a byte string is kept as a storage, and so is read only when it is wanted.
+_LONG_BYTES = 64 << 10
+_KINDS = {rule.cls: kind for kind, rule in RULES.items() if rule.cls is not torch.Tensor}
+_SCALARS = (float, int, str, bool, type(None))
+
+
+def encode_state(root: object) -> Contents:
+    encoder = _Encoder()
+    state = encoder.encode(root)
+    contents = encoder.tensors.finish(weights=())
+    verify_state(state, contents.manifest)
+    manifest = replace(contents.manifest, state=True, weights=tuple(name_leaves(state)))
+    return contents._replace(manifest=manifest, state=state)
+
+
+class _Step(NamedTuple):
+    """From a container to one of its parts."""
+
+    kind: s.ContainerKind
+    key: s.Value  # or the index
+    part: str = "item"  # or "key", or "attributes"
+
+
+class _Seen(NamedTuple):
+    live: object  # Holding it keeps any other object from getting its id.
+    stored: s.Value
+    holds_data: bool
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.tensors = TensorTable()
+        self._containers: list[s.Container] = []
+        self._path: list[_Step] = []  # to the value that is being encoded
+        self._open: dict[int, int] = {}  # by the id of each container on that path, its depth
+        self._seen: dict[int, _Seen] = {}  # by id
+        self._data_count = 0  # of the tensors and arrays met so far
+
+    def encode(self, root: object) -> s.State:
+        try:
+            return s.State(self._value(root), tuple(self._containers))
+        except CaskError as error:
+            label = self._spell_path(self._path)
+            if error.args[0].startswith(label):  # The table of tensors has named it.
+                raise
+            with placed(label):
+                raise
+
+    def _spell_path(self, path: list[_Step]) -> str:
+        """As Python would reach it: `state["run"][1].hook`."""
+        text = "state"
+        is_attribute = False
+        for step in path:
+            if step.part == "key" or step.kind in s.SET_KINDS:
+                return f"{'a key' if step.part == 'key' else 'an item'} of {text}"
+            if step.part == "item":
+                text += self._spell_key(step.key, is_attribute or step.kind in s.NAMESPACE_KINDS)
+            is_attribute = step.part == "attributes"
+        return text
+
+    def _spell_key(self, key: s.Value, is_attribute: bool) -> str:
+        if not isinstance(key, str):
+            return f"[{spell_value(self._containers, key)}]"
+        return f".{key[:200]}" if is_attribute else f"[{json.dumps(key[:200], ensure_ascii=False)}]"
+
+    def _value(self, value: Any) -> s.Value:
+        cls = type(value)
+        is_long = cls in (bytes, bytearray) and len(value) >= _LONG_BYTES
+        is_tensor = isinstance(value, torch.Tensor)
+        if not (cls in _KINDS or is_tensor or cls is np.ndarray or is_long):
+            return encode_leaf(value)
+        if id(value) in self._seen:
+            seen = self._seen[id(value)]
+            self._data_count += seen.holds_data
+            return seen.stored
+        before = self._data_count
+        stored: s.Value
+        if cls in _KINDS:
+            stored = self._container(value, _KINDS[cls])
+        elif is_tensor:
+            stored = self._tensor(value)
+        elif is_long:
+            row = self._add_tensor(arrays.bytes_as_tensor(bytearray(value)))
+            stored = s.LongBytes(row, mutable=cls is bytearray)
+        else:
+            stored = arrays.encode_array(value, self._add_tensor)
+        self._seen[id(value)] = _Seen(value, stored, holds_data=self._data_count > before)
+        return stored
+
+    def _add_tensor(self, tensor: torch.Tensor) -> int:
+        self._data_count += 1
+        return self.tensors.add(tensor, self._spell_path(self._path))
+
+    def _tensor(self, tensor: torch.Tensor) -> s.Value:
+        leaf = s.TensorLeaf(self._add_tensor(tensor))
+        # The attributes of a subclass are its parts and settings, which its row has.
+        if not vars(tensor) or hasattr(tensor, "__tensor_flatten__"):
+            return leaf
+        kind: s.ContainerKind = "tensor_with_attributes"
+        self._enter(tensor)
+        attributes = self._part(vars(tensor), _Step(kind, None, "attributes"))
+        return self._leave(tensor, s.Container(kind, (leaf,), extra=attributes))
+
+    def _container(self, value: object, kind: s.ContainerKind) -> s.Reference:
+        self._enter(value)
+        parts = RULES[kind].split(value)
+        keys = []
+        for key in parts.keys:
+            keys.append(encode_leaf(key) if type(key) in _SCALARS else self._key(key, kind))
+        items = []
+        for index, item in enumerate(parts.items):
+            if type(item) in _SCALARS:
+                items.append(encode_leaf(item))
+            elif kind in s.SET_KINDS:
+                items.append(self._key(item, kind, "item"))
+            else:
+                items.append(self._part(item, _Step(kind, keys[index] if keys else index)))
+        extra = parts.extra and self._part(parts.extra, _Step(kind, None, "attributes"))
+        return self._leave(value, s.Container(kind, tuple(items), tuple(keys), extra))
+
+    def _enter(self, value: object) -> None:
+        if id(value) in self._open:
+            outer = self._spell_path(self._path[: self._open[id(value)]])
+            raise UnsupportedError(
+                f"it is {outer} again, and a tree cannot hold a cycle. Leave one of the two out."
+            )
+        check_limit("the nesting of the state", len(self._open) + 1, MAX_STATE_DEPTH)
+        self._open[id(value)] = len(self._path)
+
+    def _leave(self, value: object, container: s.Container) -> s.Reference:
+        del self._open[id(value)]
+        self._containers.append(container)
+        return s.Reference(len(self._containers) - 1)
+
+    def _part(self, value: object, step: _Step) -> s.Value:
+        """After an error the step stays on the path, which then leads to the fault."""
+        self._path.append(step)
+        stored = self._value(value)
+        self._path.pop()
+        return stored
+
+    def _key(self, key: object, kind: s.ContainerKind, part: str = "key") -> s.Value:
+        """A dict's key, or a set's item."""
+        before = self._data_count
+        step = _Step(kind, None, part)
+        stored = self._part(key, step)
+        if self._data_count > before:
+            self._path.append(step)
+            raise UnsupportedError(
+                "it holds a tensor or a very long byte string, which nothing could look up after "
+                "a load. Store a name or a number instead, as an optimizer's state_dict() does."
+            )
+        return stored

@@ -1,0 +1,23 @@
+"""The names that a weight, a submodule or a program cannot have on an `nn.Module`."""
+
+from torch import nn
+
+from torchcask.errors import ForbiddenError
+
+# The attribute in which what a load returns keeps the `Store` that it came from.
+ORIGIN = "_torchcask_origin"
+_OURS = ("_torchcask", "_torchcask_pending", ORIGIN)
+_TAKEN = frozenset([*dir(nn.Module), *vars(nn.Module()), *_OURS])
+
+
+def is_taken(name: str) -> bool:
+    return name in _TAKEN or (name.startswith("__") and name.endswith("__"))
+
+
+def check_name(name: str, what: str) -> None:
+    """Checks a dotted name from a file, or for one."""
+    for part in name.split("."):
+        if is_taken(part):
+            raise ForbiddenError(
+                f"the {what} {name!r} would replace nn.Module's attribute {part!r}. Rename it."
+            )
