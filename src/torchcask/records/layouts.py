@@ -60,7 +60,7 @@ def open_writer(dest: Location, layout: str, options: StorageOptions = None) -> 
     with contextlib.ExitStack() as stack:
         writer: Writer
         if layout == "directory":
-            from torchcask.records.directory import write_directory
+            from torchcask.records.directory_saving import write_directory
 
             target = resolve(dest, "write")
             if not isinstance(target, str) or is_url(target):

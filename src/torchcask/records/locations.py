@@ -1,4 +1,7 @@
-"""The ways to name a file: a path, a URL or a file object."""
+"""The ways to name a file: a path, a URL or a file object.
+
+`import torchcask` imports this module, so what only URLs need is imported where it is used.
+"""
 
 import os
 import re
@@ -8,7 +11,12 @@ from typing import IO, Any, TypeAlias
 from torchcask.errors import UsageError
 
 Location: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
+# These are keyword arguments for the fsspec back end of a URL.
 StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+_LONGEST_PATH = 4096
+# Hiding a secret that is shorter than this would blot out ordinary text too.
+_SHORTEST_SECRET = 4
 
 
 def resolve(location: Location, method: str) -> "str | IO[bytes]":
@@ -32,40 +40,51 @@ def _path_of(file_url: str) -> str:
     """The reverse of `Path.as_uri`."""
     from urllib.parse import unquote_to_bytes
 
-    path = re.sub(r"^file://(localhost(?=/))?", "", file_url)
-    return os.fsdecode(unquote_to_bytes(os.fsencode(path)))
+    from torchcask.records.platform import path_from_url
+
+    escaped = re.sub(r"^file://(localhost(?=/))?", "", file_url)
+    return path_from_url(os.fsdecode(unquote_to_bytes(os.fsencode(escaped))))
 
 
 def is_url(text: str) -> bool:
+    """Whether `text` starts with a scheme, or a chain of them. One letter is a Windows drive."""
     return "://" in text and re.match(r"[a-z][\w+.-]+(::[\w+.-]+)*://", text, re.I) is not None
 
 
 def display_name(location: Location) -> str:
     """What messages call the file."""
-    if isinstance(location, bytes) and (0 in location or len(location) > 4096):
+    if isinstance(location, bytes) and (0 in location or len(location) > _LONGEST_PATH):
         raise UsageError("expected a path or a URL. Bytes in memory go in an io.BytesIO.")
     if not isinstance(location, str | bytes | os.PathLike):
         name = getattr(location, "name", None)
         return display_name(name) if isinstance(name, str) else f"<{type(location).__name__}>"
     text = os.fsdecode(location)
-    return without_secrets(text, text) if is_url(text) and not text.startswith("file:") else text
+    if is_url(text) and not text.startswith("file:"):
+        return without_secrets(text, text)
+    return text
 
 
 def without_secrets(text: str, url: str) -> str:
     """`text` without the user, password or query of `url`, or of any URL in it."""
     from urllib.parse import unquote
 
-    # A password is often typed unescaped, with a `/` or an `@` in it.
+    # The login and query of `url` are removed by their exact text. They are often typed without
+    # escapes, so the patterns for other URLs would stop at a `/`, an `@` or a space in them.
+    password = ""
     login = re.search(r"://([^/:@]*:[^?]*|[^/@?]*)@", url)
-    password = login[1].partition(":")[2] if login else ""
     if login:
+        _, _, password = login[1].partition(":")
         text = text.replace(login[1] + "@", "")
     text = re.sub(r"://[^/\s@]*@", "://", text)
-    # A query may hold quotes. One that was typed may hold spaces too.
-    query = url.partition("?")[2]
-    text = text.replace(f"?{query}", "") if query else text
+
+    _, _, query = url.partition("?")
+    if query:
+        text = text.replace(f"?{query}", "")
     text = re.sub(r"(://[^\s?#]*)[?#]\S*", r"\1", text)
+
+    # A back end may also quote either one apart from its URL.
     for secret in (query, password):
-        for spelling in {secret, unquote(secret)} if len(secret) > 3 else ():
-            text = text.replace(spelling, "***")
+        if len(secret) >= _SHORTEST_SECRET:
+            for spelling in {secret, unquote(secret)}:
+                text = text.replace(spelling, "***")
     return text

@@ -10,12 +10,13 @@ from collections.abc import Iterable, Sequence
 from typing import IO, NamedTuple
 
 from torchcask.errors import DamagedError, UsageError
-from torchcask.records.memory import map_file
+from torchcask.records import platform
 
-# The bytes at the start of a file that tell what it is.
+# This many bytes at the start of a file tell what kind of file it is.
 HEAD = 256
-# IOV_MAX on Linux and macOS.
-_MOST_BUFFERS = 1024
+# Duplicates of a descriptor share one position, and a user may load twice from one file object. So
+# all duplicates of users' descriptors share this lock.
+_DUPLICATES_LOCK = threading.Lock()
 
 
 class Part(NamedTuple):
@@ -34,7 +35,13 @@ class Part(NamedTuple):
 
 
 class Source(ABC):
-    """Bytes that several threads can read at any offset."""
+    """Bytes that several threads can read at any offset.
+
+    Attributes:
+        size: The number of bytes.
+        concurrency: How many reads are worth running at once. None means one for each core.
+        is_remote: Whether a read may cost a request.
+    """
 
     size: int
     concurrency: int | None = None
@@ -50,21 +57,22 @@ class Source(ABC):
         return data
 
     def holding(self, ranges: Iterable[range]) -> contextlib.AbstractContextManager[None]:
-        """Announces this thread's reads in the block, so that a remote source can join them."""
+        """Announces what this thread reads in the block, so a remote source can join requests."""
         return contextlib.nullcontext()
 
     def keep(self, wanted: range) -> None:  # noqa: B027
-        """Has a remote source fetch these bytes for later reads, in place of those that it kept."""
+        """Has a remote source fetch these bytes for later reads, and drop those it kept before."""
 
     def has(self, wanted: range) -> bool:
         """Whether these bytes can be read without a request."""
         return True
 
     def mapping(self) -> memoryview | None:
+        """A copy-on-write mapping of all the bytes, if they are in a local file."""
         return None
 
     def close(self) -> None:  # noqa: B027
-        pass
+        """Releases what the source has opened. A user's file object stays open."""
 
 
 def ended_early(offset: int) -> DamagedError:
@@ -75,42 +83,57 @@ def ended_early(offset: int) -> DamagedError:
 
 
 class FileSource(Source):
-    """A regular file, which it owns."""
+    """A regular file. Closing the source closes the file."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: io.FileIO, lock: "platform.Lock | None" = None) -> None:
+        """`lock` guards the file's position, if other sources share that."""
         self._file = file
+        self._lock = lock or threading.Lock()
         self._mapping: memoryview | None = None
         self.size = os.fstat(file.fileno()).st_size
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        pending = [buffer for buffer in reversed(buffers) if len(buffer)]
+        pending = [buffer for buffer in buffers if len(buffer)]
         while pending:
-            count = os.preadv(self._file.fileno(), pending[: -_MOST_BUFFERS - 1 : -1], offset)
+            count = platform.read_at(self._file, offset, pending, self._lock)
             if not count:
                 raise ended_early(offset)
             offset += count
-            while pending and count >= len(pending[-1]):
-                count -= len(pending.pop())
-            if count:
-                pending[-1] = pending[-1][count:]
+            _drop_filled(pending, count)
 
     def mapping(self) -> memoryview | None:
         if self._mapping is None:
-            if (size := os.fstat(self._file.fileno()).st_size) < self.size:
-                raise ended_early(size)
-            self._mapping = map_file(self._file.fileno(), self.size)
+            # Touching a mapped page past the end of the file would kill the process.
+            present_size = os.fstat(self._file.fileno()).st_size
+            if present_size < self.size:
+                raise ended_early(present_size)
+            self._mapping = platform.map_file(self._file, self.size, self._lock)
         return self._mapping
 
     def close(self) -> None:
-        self._mapping = None  # it lives on while tensors use it
+        # The pages stay mapped for as long as tensors use them.
+        self._mapping = None
         self._file.close()
 
 
+def _drop_filled(buffers: list[memoryview], count: int) -> None:
+    """Removes the first `count` bytes from a list of buffers."""
+    filled = 0
+    for buffer in buffers:
+        if count < len(buffer):
+            buffers[filled] = buffer[count:]
+            break
+        count -= len(buffer)
+        filled += 1
+    del buffers[:filled]
+
+
 class ObjectSource(Source):
-    """A caller's seekable file object, from where it stood to its end."""
+    """A user's seekable file object, from its present position to its end."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._lock = file, threading.Lock()
+        self._file = file
+        self._lock = threading.Lock()
         self._start = file.tell()
         file.seek(0, os.SEEK_END)
         self.size = max(file.tell() - self._start, 0)
@@ -124,11 +147,12 @@ class ObjectSource(Source):
                     if not data:
                         raise ended_early(offset)
                     buffer[: len(data)] = data
-                    buffer, offset = buffer[len(data) :], offset + len(data)
+                    buffer = buffer[len(data) :]
+                    offset += len(data)
 
 
 def from_path(path: str) -> Source:
-    file = open(path, "rb", buffering=0)  # noqa: SIM115
+    file = io.FileIO(path)
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         return FileSource(file)
     with file:
@@ -140,19 +164,24 @@ def from_object(file: IO[bytes]) -> Source:
         raise UsageError("the file object is closed or in text mode. Open it with mode 'rb'.")
     if not (hasattr(file, "seekable") and file.seekable()):
         return _spooled(file)
-    # Others that have a descriptor, such as a gzip file, do not give its bytes.
-    if type(file) in (io.FileIO, io.BufferedReader) and file.tell() == 0:
-        raw = getattr(file, "raw", file)
-        if type(raw) is io.FileIO:
-            return FileSource(io.FileIO(os.dup(raw.fileno())))
     position = file.tell()
-    if not (source := ObjectSource(file)).size and position:
+    if position == 0 and _is_plain_file(file):
+        return FileSource(io.FileIO(os.dup(file.fileno())), _DUPLICATES_LOCK)
+    source = ObjectSource(file)
+    if position and not source.size:
         raise UsageError("the file object is at its end. Rewind it with seek(0).")
     return source
 
 
+def _is_plain_file(file: IO[bytes]) -> bool:
+    """Whether the object gives its descriptor's bytes unchanged, as a gzip file does not."""
+    raw = file.raw if type(file) is io.BufferedReader else file
+    return type(raw) is io.FileIO
+
+
 def _spooled(stream: IO[bytes]) -> Source:
-    """The index is at the end, so a stream goes to a nameless temporary file first."""
+    """Copies a stream to a temporary file, because the index is at its end."""
+    # Streams are rare, and these modules would slow every other load.
     import shutil
     import tempfile
 

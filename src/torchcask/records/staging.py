@@ -1,7 +1,7 @@
-"""The folders in which savers of a directory stage their records.
+"""The folders in which savers of a directory write their records before moving them in.
 
-A lock keeps the savers on one host apart. On NFS it may not reach other hosts, so each saver has a
-folder of its own, and nothing here counts on the lock.
+A lock keeps the savers on one host apart. On NFS it may not reach other hosts, and Windows has
+none. So each saver has a staging folder of its own, and nothing here relies on the lock.
 """
 
 import os
@@ -11,26 +11,28 @@ import time
 
 from xxhash import xxh3_64_hexdigest
 
+from torchcask.records import platform
+
 _PREFIX = ".torchcask-partial"
 _NAME = re.compile(rf"{re.escape(_PREFIX)}-(?P<host>\w+)-(?P<pid>\d{{1,9}})-\w+")
-# A folder from another host counts as abandoned once no record was added to it for this long.
+# If its saver is not known to have ended, a folder is abandoned after this long without a change.
 _ABANDONED_SECONDS = 24 * 3600
 
 
 def _host() -> str:
-    """Containers can share a host name, and each counts its own processes."""
-    processes = "/proc/self/ns/pid"
-    namespace = os.readlink(processes) if os.path.exists(processes) else ""
-    return xxh3_64_hexdigest(os.fsencode(socket.gethostname() + namespace))
+    """Names the processes among which this one's id is unique. Containers may share a host name."""
+    return xxh3_64_hexdigest(os.fsencode(socket.gethostname() + platform.process_namespace()))
 
 
 def new_staging(root: str) -> str:
+    """Makes a staging folder whose name tells which process owns it, and returns its path."""
     path = os.path.join(root, f"{_PREFIX}-{_host()}-{os.getpid()}-{os.urandom(8).hex()}")
     os.mkdir(path)
     return path
 
 
 def stagings(root: str) -> list[str]:
+    """The paths of all staging folders in a directory."""
     with os.scandir(root) as entries:
         return [
             entry.path
@@ -40,12 +42,12 @@ def stagings(root: str) -> list[str]:
 
 
 def is_abandoned(staging: str) -> bool:
+    """Whether the folder's saver has stopped without removing it."""
     owner = _NAME.fullmatch(os.path.basename(staging))
     try:
-        if owner and owner["host"] == _host():
-            os.kill(int(owner["pid"]), 0)  # sends nothing, and fails if the process has ended
+        pid = int(owner["pid"]) if owner and owner["host"] == _host() else None
+        if pid is not None and platform.is_known_to_have_ended(pid):
+            return True
         return time.time() - os.stat(staging).st_mtime > _ABANDONED_SECONDS
-    except ProcessLookupError:
-        return True
-    except OSError:  # it is another user's, or its saver has just removed it
+    except OSError:  # The saver is another user's process, or has just removed the folder.
         return False

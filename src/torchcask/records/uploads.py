@@ -56,7 +56,7 @@ def _by_renaming(fs: Any, path: str) -> Iterator[IO[bytes]]:
     if fs.isdir(path):  # a move would put the file inside
         raise AccessError("it is a folder. Give the name of a file.")
     folder, slash, _ = path.rpartition("/")
-    partial = folder + slash + partial_name("")
+    partial = folder + slash + partial_name()
     try:
         with fs.open(partial, "wb") as file:
             yield file
