@@ -2,10 +2,10 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torchcask.errors import CaskWarning
-from torchcask.records.crew import Crew
+from torchcask.records.crew import Crew, Task
 from torchcask.records.interface import (
     ALIGNMENT,
     BLOCK,
@@ -18,62 +18,93 @@ from torchcask.records.interface import (
 )
 from torchcask.records.memory import PageChooser, allocate_arena
 
-# Records share arenas, and an arena lives while any of its records does. Counters and masks tend
-# to outlive a cast of the weights, and should not hold on to all of them.
-_ARENA = 64 << 20
-_CACHED = 2 << 20
+# An arena is one allocation that several records share, and it lives while any of them does. Its
+# size is bounded so that a counter or a mask that outlives the weights does not keep them all.
+_ARENA_BYTES = 64 << 20
+# This many bytes are still in the processor's cache after they have been read.
+_CACHED_BYTES = 2 << 20
 
 
 def batches(reader: Reader, whole: Iterable[Piece], most: int = BLOCK) -> Iterator[list[Piece]]:
-    """The pieces cut up and gathered into batches of at most `most` bytes, where they can be."""
+    """The pieces, cut up and gathered into batches of at most `most` bytes.
+
+    A piece of a record that is not seekable stays whole, however large it is.
+    """
     batch: list[Piece] = []
     size = 0
     for piece in whole:
-        record, start, buffer = piece
-        parts = [piece]
-        if len(buffer) > most and reader.is_seekable(record):
-            offsets = range(0, len(buffer), most)
-            parts = [Piece(record, start + at, buffer[at : at + most]) for at in offsets]
-        for part in parts:
+        for part in _cut(reader, piece, most):
             if batch and size + len(part.buffer) > most:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
             batch.append(part)
             size += len(part.buffer)
     if batch:
         yield batch
 
 
-def _arenas(records: Iterable[Record]) -> Iterator[list[Record]]:
-    arena: list[Record] = []
+def _cut(reader: Reader, piece: Piece, most: int) -> list[Piece]:
+    record, start, buffer = piece
+    if len(buffer) <= most or not reader.is_seekable(record):
+        return [piece]
+    return [
+        Piece(record, start + offset, buffer[offset : offset + most])
+        for offset in range(0, len(buffer), most)
+    ]
+
+
+def _total_size(pieces: Iterable[Piece]) -> int:
+    return sum(len(piece.buffer) for piece in pieces)
+
+
+def _by_arena(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """The records in order, in the groups that will each share an arena."""
+    group: list[Record] = []
     size = 0
     for record in records:
-        if size >= _ARENA:
-            yield arena
-            arena, size = [], 0
-        arena.append(record)
+        if size >= _ARENA_BYTES:
+            yield group
+            group = []
+            size = 0
+        group.append(record)
         size += record.size
-    yield arena
+    yield group
 
 
 class BulkRead:
-    """Aligned memory for each record. It must not be read until the block of `crew` has ended."""
+    """Aligned memory for each of some records, and the threads that fill and check it.
+
+    Attributes:
+        buffers: The memory of each record, by name. It exists at once, but must not be read before
+            the `with` block of `crew` has ended.
+        crew: The threads. They start when its `with` block is entered.
+    """
 
     def __init__(self, reader: Reader, names: Iterable[str], mapped: bool = False) -> None:
-        self._reader, self._pages = reader, PageChooser()
+        """With `mapped`, the records that can be mapped are, and the rest are read."""
+        self._reader = reader
+        self._pages = PageChooser()
         self.buffers: dict[str, memoryview] = {}
         records = [reader.record(name) for name in names]
         tasks = self._map(records) if mapped else []
-        for arena in _arenas([record for record in records if record.name not in self.buffers]):
-            tasks += self._read(arena)
+        unmapped = [record for record in records if record.name not in self.buffers]
+        for group in _by_arena(unmapped):
+            tasks += self._read(group)
         self.crew = Crew(tasks, reader.concurrency)
 
-    def _map(self, records: Sequence[Record]) -> list[Callable[[], None]]:
+    def _map(self, records: Sequence[Record]) -> list[Task]:
+        """Maps the records that allow it, and returns the tasks that check them."""
+        reader = self._reader
         pieces = []
         for record in records:
-            if place := self._reader.locate(record):
-                buffer = self.buffers[record.name] = place[0][place[1] : place[1] + record.size]
-                pieces.append(Piece(record, 0, buffer))
+            located = reader.locate(record)
+            if located is None:
+                continue
+            mapping, offset = located
+            buffer = mapping[offset : offset + record.size]
+            self.buffers[record.name] = buffer
+            pieces.append(Piece(record, 0, buffer))
         if not pieces and any(record.size >= SMALLEST_MAPPING for record in records):
             warnings.warn(
                 "the weights were read, not mapped: mmap=True needs a local cask, directory or "
@@ -81,54 +112,70 @@ class BulkRead:
                 CaskWarning,
                 stacklevel=2,
             )
-        return [
-            functools.partial(self._reader.check, batch) for batch in batches(self._reader, pieces)
-        ]
+        return [functools.partial(reader.check, batch) for batch in batches(reader, pieces)]
 
-    def _read(self, records: Sequence[Record]) -> Iterator[Callable[[], None]]:
-        places, end = {}, 0
+    def _read(self, records: Sequence[Record]) -> list[Task]:
+        """Gives the records one arena, and returns the tasks that fill it."""
+        offsets = {}
+        end = 0
         for record in records:
-            places[record.name], end = end, end + record.size + -record.size % ALIGNMENT
+            offsets[record.name] = end
+            end += record.size + -record.size % ALIGNMENT
         arena = allocate_arena(end)
-        pieces = [Piece(r, 0, arena[places[r.name] : places[r.name] + r.size]) for r in records]
-        self.buffers |= {piece.record.name: piece.buffer for piece in pieces}
-        for batch in batches(self._reader, pieces):
-            start = places[batch[0].record.name] + batch[0].start
-            yield functools.partial(self._fill, batch, arena, start)
 
-    def _fill(self, batch: list[Piece], arena: memoryview, start: int) -> None:
-        reader, is_alone = self._reader, self.crew.is_awaited
-        with self._pages.filling(arena, start, sum(len(each.buffer) for each in batch), is_alone):
-            if is_alone:
-                # A remote reader wants few requests, and a local one hashes from the cache.
-                for part in [batch] if reader.is_remote else batches(reader, batch, _CACHED):
-                    reader.fill(part)
-            else:
-                # Each chunk's hash takes the interpreter's lock, and a busy caller gives that up
-                # only every 5 ms. Until it is idle, just read: that takes the lock once a batch.
+        pieces = []
+        for record in records:
+            offset = offsets[record.name]
+            buffer = arena[offset : offset + record.size]
+            self.buffers[record.name] = buffer
+            pieces.append(Piece(record, 0, buffer))
+
+        tasks: list[Task] = []
+        for batch in batches(self._reader, pieces):
+            first = batch[0]
+            offset = offsets[first.record.name] + first.start
+            tasks.append(functools.partial(self._fill, batch, arena, offset))
+        return tasks
+
+    def _fill(self, batch: list[Piece], arena: memoryview, offset: int) -> None:
+        """Fills a batch whose memory starts at `offset` in `arena`."""
+        reader = self._reader
+        caller_is_idle = self.crew.is_awaited
+        with self._pages.filling(arena, offset, _total_size(batch), caller_is_idle):
+            if not caller_is_idle:
+                # Hashing needs the GIL once for each chunk, and a busy caller gives it up only
+                # every 5 ms. Reading needs it once for the batch, so the hashing is put off.
                 reader.fetch(batch)
                 self.crew.tasks.append(functools.partial(reader.check, batch))
+            elif reader.is_remote:
+                # Smaller steps would be more requests.
+                reader.fill(batch)
+            else:
+                # In small steps, the bytes are hashed while they are still in the cache.
+                for step in batches(reader, batch, _CACHED_BYTES):
+                    reader.fill(step)
 
 
 def verify_records(reader: Reader, progress: Progress) -> None:
     """Checks every record, and all that lies between them."""
 
     def verify(run: list[Record]) -> None:
-        for pieces in _blocks([reader.record(record.name) for record in run]):
+        records = [reader.record(record.name) for record in run]
+        for pieces in _scratch_pieces(records):
             with reader.holding(pieces):
                 reader.fill(pieces)
                 for record, start, buffer in pieces:
                     if start + len(buffer) == record.size:
                         reader.verify_padding(record)
-            progress(sum(len(piece.buffer) for piece in pieces))
+            progress(_total_size(pieces))
 
     tasks = [functools.partial(verify, run) for run in runs(reader.records.values())]
     with Crew(tasks, reader.concurrency):
         reader.verify_framing()
 
 
-def _blocks(run: list[Record]) -> Iterator[list[Piece]]:
-    """Memory for a run of small records, or for each block of a large one in turn."""
+def _scratch_pieces(run: list[Record]) -> Iterator[list[Piece]]:
+    """Memory for a run of small records at once, or for each block of a large record in turn."""
     first = run[0]
     if first.size <= BLOCK:
         yield [Piece(record, 0, memoryview(bytearray(record.size))) for record in run]

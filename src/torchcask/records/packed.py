@@ -26,13 +26,30 @@ from torchcask.version import FORMAT_VERSION
 if TYPE_CHECKING:
     from torchcask.records.destinations import Sink
 
-# Like PNG's: a transfer that strips the high bit or changes line ends changes it.
+# As with PNG's signature, a transfer that strips the high bit or converts line ends changes it.
 MAGIC = b"\x89CSK\r\n\x1a\n"
-_FOOTER = struct.Struct("<QQ8s8s")  # the index's offset, size and checksum; the magic
+_HEADER_SIZE = 64
+# The footer holds the index's offset, size and checksum, and then MAGIC.
+_FOOTER = struct.Struct("<QQ8s8s")
+
+# This is protobuf's wire type for bytes, strings and messages.
+_LENGTH_DELIMITED = 2
+# These are field numbers: of `metadata_props` in ONNX's ModelProto, and within each of its entries.
+_METADATA_PROPS = 14
+_KEY = 1
+_VALUE = 2
 
 
-class Cask:
-    """header | record | record | ... | index | footer"""
+class Framing:
+    """The bytes around the records of a packed file. This class gives those of `cask`.
+
+    The file is: header | record | record | ... | index | footer
+
+    Attributes:
+        alignment: Each record and the index start at a multiple of this, after zeros.
+        magic: What the file starts with.
+        footer_size: The size of the footer as it is stored.
+    """
 
     layout = "cask"
     alignment = ALIGNMENT
@@ -40,41 +57,55 @@ class Cask:
     footer_size = _FOOTER.size
 
     def header(self, version: int) -> bytes:
-        return (self.magic + struct.pack("<I", version)).ljust(64, b"\0")
+        return (self.magic + struct.pack("<I", version)).ljust(_HEADER_SIZE, b"\0")
 
     def version(self, header: bytearray) -> int:
-        return int.from_bytes(header[8:12], "little")
+        start = len(self.magic)
+        return int.from_bytes(header[start : start + 4], "little")
 
-    def before_index(self, size: int) -> bytes:
+    def aligned(self, offset: int) -> int:
+        """The first offset from this one on at which a record can start."""
+        return offset + -offset % self.alignment
+
+    def index_prefix(self, size: int) -> bytes:
+        """What is stored just before an index of `size` bytes."""
         return b""
 
     def wrap_footer(self, footer: bytes) -> bytes:
         return footer
 
-    def unwrap_footer(self, tail: bytearray) -> bytes:
-        return bytes(tail)
+    def unwrap_footer(self, stored: bytearray) -> bytes:
+        return bytes(stored)
 
 
 def field_head(number: int, size: int) -> bytes:
-    """What goes before `size` bytes to make them a protobuf message's field."""
-    head = bytearray([number << 3 | 2])
-    while size > 127:
-        head.append(size & 127 | 128)
+    """What goes before `size` bytes to make them a field of a protobuf message."""
+    head = bytearray([number << 3 | _LENGTH_DELIMITED])
+    # The size is a varint: seven bits a byte, with the high bit set in all bytes but the last.
+    while size > 0x7F:
+        head.append(size & 0x7F | 0x80)
         size >>= 7
-    return bytes([*head, size])
+    head.append(size)
+    return bytes(head)
 
 
 def _property_head(key: bytes, size: int) -> bytes:
-    entry = field_head(1, len(key)) + key + field_head(2, size)
-    return field_head(14, len(entry) + size) + entry
+    """What goes before `size` bytes to make them the value of `key` in a model's metadata."""
+    entry = field_head(_KEY, len(key)) + key + field_head(_VALUE, size)
+    return field_head(_METADATA_PROPS, len(entry) + size) + entry
 
 
-class Message(Cask):
-    """The same parts as fields of an ONNX ModelProto. Protobuf merges messages laid end to end."""
+class ProtobufFraming(Framing):
+    """The same parts, each as fields of an ONNX ModelProto.
+
+    Protobuf merges messages that lie end to end, so the whole file is one valid message.
+    """
 
     layout = "protobuf"
     alignment = 1
-    magic = b"\x08\x0a\x12\x09torchcask\x28"  # ir_version, producer_name, model_version's tag
+    # These are the fields `ir_version` and `producer_name`, and the tag of `model_version`.
+    magic = b"\x08\x0a\x12\x09torchcask\x28"
+    # A metadata value must be text, so the footer is stored in hexadecimal.
     _footer_head = _property_head(b"torchcask.footer", 2 * _FOOTER.size)
     footer_size = len(_footer_head) + 2 * _FOOTER.size
 
@@ -84,100 +115,121 @@ class Message(Cask):
     def version(self, header: bytearray) -> int:
         return header[-1]
 
-    def before_index(self, size: int) -> bytes:
+    def index_prefix(self, size: int) -> bytes:
         return _property_head(b"torchcask.index", size)
 
     def wrap_footer(self, footer: bytes) -> bytes:
         return self._footer_head + footer.hex().encode()
 
-    def unwrap_footer(self, tail: bytearray) -> bytes:
+    def unwrap_footer(self, stored: bytearray) -> bytes:
+        """The result is empty if `stored` is not hexadecimal."""
         try:
-            return bytes.fromhex(tail[len(self._footer_head) :].decode())
+            return bytes.fromhex(stored[len(self._footer_head) :].decode())
         except ValueError:
             return b""
 
 
-FRAMINGS = {framing.layout: framing for framing in (Cask(), Message())}
+FRAMINGS = {framing.layout: framing for framing in (Framing(), ProtobufFraming())}
 
 
 class PackedWriter(Writer):
-    def __init__(self, sink: "Sink", framing: Cask) -> None:
+    def __init__(self, sink: "Sink", framing: Framing) -> None:
         super().__init__()
-        self._sink, self._framing = sink, framing
+        self._sink = sink
+        self._framing = framing
         sink.write(framing.header(FORMAT_VERSION))
 
-    def _align(self) -> int:
-        self._sink.write(bytes(-self._sink.tell() % self._framing.alignment))
-        return self._sink.tell()
+    def _pad(self) -> int:
+        """Writes zeros up to the next aligned offset, and returns that."""
+        offset = self._framing.aligned(self._sink.tell())
+        self._sink.write(bytes(offset - self._sink.tell()))
+        return offset
 
     def _store(self, name: str, size: int, blocks: Iterator[memoryview]) -> int:
-        offset = self._align()
+        offset = self._pad()
         for block in blocks:
             self._sink.write(block)
         return offset
 
     def finish(self) -> None:
         index = encode_index(self.records)
-        lead = self._framing.before_index(len(index))
-        footer = _FOOTER.pack(self._align() + len(lead), len(index), xxh3_64_digest(index), MAGIC)
-        self._sink.write(lead + index + self._framing.wrap_footer(footer))
+        prefix = self._framing.index_prefix(len(index))
+        index_offset = self._pad() + len(prefix)
+        footer = _FOOTER.pack(index_offset, len(index), xxh3_64_digest(index), MAGIC)
+        self._sink.write(prefix + index + self._framing.wrap_footer(footer))
 
 
 class PackedReader(Reader):
-    def __init__(self, source: Source, framing: Cask, head: bytearray) -> None:
-        self.layout, self.concurrency = framing.layout, source.concurrency
+    def __init__(self, source: Source, framing: Framing, head: bytearray) -> None:
+        """`head` is the start of the source, which the caller has already read."""
+        self.layout = framing.layout
+        self.concurrency = source.concurrency
         self.is_remote = source.is_remote
-        self._source, self._alignment = source, framing.alignment
-        end = len(framing.header(1))
-        if source.size < end + framing.footer_size:
+        self._source = source
+        self._framing = framing
+
+        header_size = len(framing.header(FORMAT_VERSION))
+        if source.size < header_size + framing.footer_size:
             raise DamagedError(f"it is cut short, at {source.size} bytes. Fetch it again.")
-        check_version(version := framing.version(head[:end]))
-        if head[:end] != framing.header(version):
+        header = head[:header_size]
+        version = framing.version(header)
+        check_version(version)
+        if header != framing.header(version):
             raise DamagedError(f"its header is damaged. {FETCH_AGAIN}")
-        index, index_start = _read_index(source, framing)
+
+        index, records_end = _read_index(source, framing)
         super().__init__(decode_index(index, int), version)
+        self._check_offsets(header_size, records_end)
+
+    def _check_offsets(self, start: int, end: int) -> None:
+        """Checks that the records and their padding fill these bytes exactly."""
+        offset = self._framing.aligned(start)
         for record in self.records.values():
-            if record.place != end + -end % framing.alignment:
+            if record.place != offset:
                 raise InvalidError(f"record {record.name!r} does not follow the one before it")
-            end = int(record.place) + record.size
-        if index_start != end + -end % framing.alignment:
+            offset = self._framing.aligned(offset + record.size)
+        if offset != end:
             raise InvalidError("its records do not end where its index starts")
 
     def holding(self, pieces: Sequence[Piece]) -> AbstractContextManager[None]:
-        return self._source.holding(map(self._with_padding, pieces))
+        return self._source.holding(map(self._range_with_padding, pieces))
 
-    def _with_padding(self, piece: Piece) -> range:
+    def _range_with_padding(self, piece: Piece) -> range:
         start = int(piece.record.place) + piece.start
-        end = start + len(piece.buffer)
-        return range(start, end + -end % self._alignment)
+        return range(start, self._framing.aligned(start + len(piece.buffer)))
 
     def fetch(self, pieces: Sequence[Piece]) -> None:
         with self.holding(pieces):
             self._read(pieces)
 
     def _read(self, pieces: Sequence[Piece]) -> None:
-        """Pieces that follow one another are one read."""
+        """Pieces that have at most padding between them are filled by one read."""
+        discarded = memoryview(bytearray(ALIGNMENT))
+        # The read that is being gathered fills these buffers, and goes from `start` to `end`.
         buffers: list[memoryview] = []
-        start = end = 0
-        padding = memoryview(bytearray(ALIGNMENT))
-        for record, offset, buffer in pieces:
-            at = int(record.place) + offset
-            if not (buffers and 0 <= at - end < ALIGNMENT):
+        start = 0
+        end = 0
+        for piece in pieces:
+            offset = int(piece.record.place) + piece.start
+            gap = offset - end
+            if not (buffers and 0 <= gap < ALIGNMENT):
                 self._source.read_into(start, buffers)
-                buffers, start = [], at
-            elif at > end:
-                buffers.append(padding[: at - end])
-            buffers.append(buffer)
-            end = at + len(buffer)
+                buffers = []
+                start = offset
+            elif gap:
+                buffers.append(discarded[:gap])
+            buffers.append(piece.buffer)
+            end = offset + len(piece.buffer)
         self._source.read_into(start, buffers)
 
     def locate(self, record: Record) -> tuple[memoryview, int] | None:
-        mapping = self._source.mapping() if self._alignment == ALIGNMENT else None
+        mapping = self._source.mapping() if self._framing.alignment == ALIGNMENT else None
         return None if mapping is None else (mapping, int(record.place))
 
     def verify_padding(self, record: Record) -> None:
         end = int(record.place) + record.size
-        if any(self._source.read(end, -end % self._alignment)):
+        padding = self._source.read(end, self._framing.aligned(end) - end)
+        if any(padding):
             fault = f"is followed by padding that is not zero. {FETCH_AGAIN}"
             raise DamagedError(fault).in_record(record.name)
 
@@ -185,22 +237,24 @@ class PackedReader(Reader):
         self._source.close()
 
 
-def _read_index(source: Source, framing: Cask) -> tuple[bytearray, int]:
-    """The index's checked bytes, and where the records must end."""
-    footer_start = source.size - framing.footer_size
-    tail = source.read(footer_start, framing.footer_size)
-    footer = framing.unwrap_footer(tail)
-    if len(footer) != _FOOTER.size or footer[-8:] != MAGIC or framing.wrap_footer(footer) != tail:
+def _read_index(source: Source, framing: Framing) -> tuple[bytearray, int]:
+    """The index's checked bytes, and the offset at which the records must end."""
+    footer_offset = source.size - framing.footer_size
+    stored = source.read(footer_offset, framing.footer_size)
+    footer = framing.unwrap_footer(stored)
+    is_footer = len(footer) == _FOOTER.size and footer.endswith(MAGIC)
+    if not is_footer or framing.wrap_footer(footer) != stored:
         raise DamagedError(
             f"its {source.size:,} bytes do not end in a footer. It was cut short, added to, or "
             "rewritten by another tool; fetch it again."
         )
     offset, size, checksum, _ = _FOOTER.unpack(footer)
-    lead = framing.before_index(size)
-    if offset + size != footer_start or offset < len(lead):
+    prefix = framing.index_prefix(size)
+    prefix_offset = offset - len(prefix)
+    if offset + size != footer_offset or prefix_offset < 0:
         raise DamagedError(f"bytes were lost or added, or its footer is damaged. {FETCH_AGAIN}")
     check_limit("the size of the index", size, MAX_METADATA_BYTES)
     index = source.read(offset, size)
-    if xxh3_64_digest(index) != checksum or source.read(offset - len(lead), len(lead)) != lead:
+    if xxh3_64_digest(index) != checksum or source.read(prefix_offset, len(prefix)) != prefix:
         raise DamagedError(f"its index fails its checksum. {FETCH_AGAIN}")
-    return index, offset - len(lead)
+    return index, prefix_offset
