@@ -1,4 +1,7 @@
-"""Picks the Reader by a file's content, and the Writer by the layout's name."""
+"""Picks the Reader by a file's content, and the Writer by the layout's name.
+
+Loading a local cask has to be quick, so what it does not need is imported where it is used.
+"""
 
 import contextlib
 import os
@@ -14,6 +17,7 @@ LAYOUTS = ("cask", "zip", "zip-deflated", "directory", "protobuf")
 
 
 def open_source(src: Location, options: StorageOptions = None) -> sources.Source:
+    """The bytes of a file, whatever they are."""
     target = resolve(src, "read")
     if not isinstance(target, str):
         return sources.from_object(target)
@@ -25,6 +29,7 @@ def open_source(src: Location, options: StorageOptions = None) -> sources.Source
 
 
 def open_reader(src: Location, options: StorageOptions = None) -> Reader:
+    """The records of a file or directory in any layout."""
     target = resolve(src, "read")
     if isinstance(target, str) and os.path.isdir(target):
         from torchcask.records.directory import read_directory
@@ -39,12 +44,13 @@ def open_reader(src: Location, options: StorageOptions = None) -> Reader:
 
 
 def read_source(source: sources.Source) -> Reader:
+    """The records in a source. Closing the reader closes the source."""
     head = source.read(0, min(source.size, sources.HEAD))
     for framing in FRAMINGS.values():
         if head.startswith(framing.magic):
             return PackedReader(source, framing, head)
     if head.startswith(b"PK"):
-        from torchcask.records.zips import ZipReader
+        from torchcask.records.zipped import ZipReader
 
         return ZipReader(source)
     from torchcask.records.foreign import foreign_file
@@ -54,25 +60,37 @@ def read_source(source: sources.Source) -> Reader:
 
 @contextlib.contextmanager
 def open_writer(dest: Location, layout: str, options: StorageOptions = None) -> Iterator[Writer]:
-    """The destination changes only if the block ends well."""
-    from torchcask.records.destinations import open_sink
-
-    with contextlib.ExitStack() as stack:
-        writer: Writer
-        if layout == "directory":
-            from torchcask.records.directory_saving import write_directory
-
-            target = resolve(dest, "write")
-            if not isinstance(target, str) or is_url(target):
-                raise UsageError("the layout 'directory' needs a local path. Use 'cask' or 'zip'.")
-            writer = stack.enter_context(write_directory(target))
-        elif layout in FRAMINGS:
-            writer = PackedWriter(stack.enter_context(open_sink(dest, options)), FRAMINGS[layout])
-        else:
-            from torchcask.records.zips import ZipWriter
-
-            sink = stack.enter_context(open_sink(dest, options))
-            writer = ZipWriter(sink, deflate=layout == "zip-deflated")
-            stack.callback(writer.abandon)
+    """A writer that is finished after the block. If the block raises, the old file stays."""
+    if layout == "directory":
+        opened = _directory_writer(dest)
+    else:
+        opened = _file_writer(dest, layout, options)
+    with opened as writer:
         yield writer
         writer.finish()
+
+
+def _directory_writer(dest: Location) -> contextlib.AbstractContextManager[Writer]:
+    from torchcask.records.directory_saving import write_directory
+
+    target = resolve(dest, "write")
+    if not isinstance(target, str) or is_url(target):
+        raise UsageError("the layout 'directory' needs a local path. Use 'cask' or 'zip'.")
+    return write_directory(target)
+
+
+@contextlib.contextmanager
+def _file_writer(dest: Location, layout: str, options: StorageOptions) -> Iterator[Writer]:
+    from torchcask.records.destinations import open_sink
+
+    with open_sink(dest, options) as sink:
+        if layout in FRAMINGS:
+            yield PackedWriter(sink, FRAMINGS[layout])
+            return
+        from torchcask.records.zipped import ZipWriter
+
+        writer = ZipWriter(sink, deflate=layout == "zip-deflated")
+        try:
+            yield writer
+        finally:
+            writer.abandon()

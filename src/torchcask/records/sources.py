@@ -189,30 +189,3 @@ def _spooled(stream: IO[bytes]) -> Source:
         shutil.copyfileobj(stream, spool, 1 << 20)
         spool.flush()
         return FileSource(io.FileIO(os.dup(spool.fileno())))
-
-
-class Window(io.RawIOBase):
-    """Part of a source as a file object, for libraries that want one."""
-
-    def __init__(self, source: Source, start: int, size: int) -> None:
-        self._source, self._start, self._size, self._at = source, start, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        at = offset + (0, self._at, self._size)[whence]
-        if at < 0:
-            raise OSError("a seek before the start of the file")
-        self._at = at
-        return at
-
-    def read(self, size: int | None = -1) -> bytes:
-        left = max(self._size - self._at, 0)
-        count = left if size is None or size < 0 else min(size, left)
-        data = self._source.read(self._start + self._at, count) if count else b""
-        self._at += count
-        return bytes(data)
