@@ -1,8 +1,8 @@
-"""What all fsspec back ends are called through: their errors become ours, after retries."""
+"""What every use of an fsspec back end shares: opening it, retries, and reporting its errors."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import fsspec
 import tenacity
@@ -16,6 +16,21 @@ FIRST_WAIT_SECONDS = 0.2
 PATIENCE_SECONDS = 120
 
 
+class Part(NamedTuple):
+    """Some bytes of a remote object."""
+
+    start: int
+    data: bytes
+    total: int  # the size of the whole object
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.data)
+
+    def covers(self, start: int, end: int) -> bool:
+        return self.start <= start and end <= self.end
+
+
 class TransientError(Exception):
     """A failure that may pass. `retry_after` is the seconds that the server asked us to wait."""
 
@@ -23,19 +38,20 @@ class TransientError(Exception):
         self.retry_after = retry_after
 
 
-_BACK_OFF = tenacity.wait_exponential(FIRST_WAIT_SECONDS) + tenacity.wait_random(
-    0, FIRST_WAIT_SECONDS
-)
+_BACK_OFF = tenacity.wait_exponential(FIRST_WAIT_SECONDS)
+_JITTER = tenacity.wait_random(0, FIRST_WAIT_SECONDS)
 
 
-def _wait(state: tenacity.RetryCallState) -> float:
-    error = state.outcome and state.outcome.exception()
-    return max(_BACK_OFF(state), getattr(error, "retry_after", 0))
+def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    asked_for = getattr(error, "retry_after", 0)
+    return max(_BACK_OFF(state) + _JITTER(state), asked_for)
 
 
+# A function with this decorator is called again after a failure that may pass.
 retrying = tenacity.retry(
     retry=tenacity.retry_if_exception_type((TransientError, ConnectionError, TimeoutError)),
-    wait=_wait,
+    wait=_seconds_to_wait,
     stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_before_delay(PATIENCE_SECONDS),
     reraise=True,
 )
@@ -43,7 +59,10 @@ retrying = tenacity.retry(
 
 @contextlib.contextmanager
 def reported(url: str) -> Iterator[None]:
-    """Each back end has its own errors, and they quote the URL with its credentials."""
+    """Turns any error of a back end in the block into an AccessError.
+
+    The original is not chained to it, because back ends quote the URL with its credentials.
+    """
     try:
         yield
     except CaskError:
@@ -58,22 +77,26 @@ def _explain(error: Exception, url: str) -> str:
         return f"{str(error).rstrip('.')}. Install that fsspec back end."
     if isinstance(cause, FileNotFoundError):
         return "there is no such object. Check the URL."
-    text = f"{type(cause).__name__}: {cause}".rstrip(": .")
-    if hasattr(cause, "status") and hasattr(cause, "message"):  # aiohttp's text adds the URL
+    if hasattr(cause, "status") and hasattr(cause, "message"):
+        # This is an error of aiohttp, whose own text would repeat the URL.
         text = f"the server answers {cause.status} {cause.message}"
+    else:
+        text = f"{type(cause).__name__}: {cause}".rstrip(": .")
     text = without_secrets(text, url)
     if isinstance(error, TransientError) and error.retry_after:
         return f"{text}. Try again in {error.retry_after:.0f} seconds, as the server asks."
     return f"{text}. Check the URL, the connection and `storage_options`."
 
 
-def file_system(url: str, options: StorageOptions) -> tuple[Any, str]:
+def file_system(url: str, options: StorageOptions) -> tuple[fsspec.AbstractFileSystem, str]:
     """The URL's back end, and its path there."""
     fs, path = fsspec.core.url_to_fs(url, **(options or {}))
+    # fsspec shares back ends within a process, so this one may remember an older object.
     fs.invalidate_cache(path)
     return fs, path
 
 
 def scheme_of(url: str) -> str:
-    """Of a chain, such as `simplecache::s3://`, the outermost."""
-    return url.partition(":")[0].lower()
+    """The URL's scheme. Of a chain, such as `simplecache::s3://`, it is the outermost."""
+    scheme, _, _ = url.partition(":")
+    return scheme.lower()

@@ -1,43 +1,44 @@
-"""Ranged requests over HTTP, on the session of fsspec's back end."""
+"""Ranged requests over HTTP, on the aiohttp session of fsspec's back end."""
 
 import email.utils
 import re
 import string
 import time
 import urllib.parse
+from http import HTTPStatus
 
 import aiohttp
 import fsspec.asyn
 import yarl
 
 from torchcask.errors import AccessError
-from torchcask.records.backends import TransientError, retrying
+from torchcask.records.backends import Part, TransientError, retrying
 from torchcask.records.locations import StorageOptions
-from torchcask.records.sources import Part
 
 CONNECT_SECONDS = 30
+# A request fails when the server has sent nothing for this long.
 SILENCE_SECONDS = 60
-_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
-_RANGE_NOT_SATISFIABLE = 416
+_TRANSIENT_STATUSES = (
+    HTTPStatus.REQUEST_TIMEOUT,
+    HTTPStatus.TOO_MANY_REQUESTS,
+    HTTPStatus.INTERNAL_SERVER_ERROR,
+    HTTPStatus.BAD_GATEWAY,
+    HTTPStatus.SERVICE_UNAVAILABLE,
+    HTTPStatus.GATEWAY_TIMEOUT,
+)
 _LOST_CONNECTION = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError)
-_LASTING = (aiohttp.ClientSSLError, aiohttp.ClientConnectorDNSError)
+# These are connection errors too, but another attempt would end the same way.
+_LASTING_ERRORS = (aiohttp.ClientSSLError, aiohttp.ClientConnectorDNSError)
+_CONTENT_RANGE = re.compile(r"bytes (?P<start>\d+)-\d+/(?P<total>\d+)")
 
 
 class HttpObject:
+    """The `RemoteObject` for an http or https URL."""
+
     concurrency = 8
 
     def __init__(self, url: str, options: StorageOptions) -> None:
-        settings = dict(options or {})
-        # A signature covers the URL's exact spelling, also that of a redirect's target.
-        client = {"trust_env": True, "requote_redirect_url": False}
-        settings["client_kwargs"] = client = client | settings.get("client_kwargs", {})
-        silence = settings.get("timeout", SILENCE_SECONDS)
-        if "timeout" not in client and not isinstance(silence, aiohttp.ClientTimeout):
-            # aiohttp's default bounds the whole transfer, and not a silence.
-            settings["timeout"] = aiohttp.ClientTimeout(
-                sock_connect=CONNECT_SECONDS, sock_read=silence
-            )
-        self._fs = fsspec.filesystem("http", **settings)
+        self._fs = _http_file_system(options)
         self._url = _as_given(url)
 
     def first_part(self, size: int) -> Part:
@@ -45,56 +46,84 @@ class HttpObject:
 
     @retrying
     def part(self, start: int, end: int) -> Part:
-        found: Part = fsspec.asyn.sync(self._fs.loop, self._attempt, start, end)
-        return found
+        part: Part = fsspec.asyn.sync(self._fs.loop, self._attempt, start, end)
+        return part
 
     async def _attempt(self, start: int, end: int) -> Part:
+        """Makes one request, and raises TransientError if another may do better."""
         try:
             return await self._get({"Range": f"bytes={start}-{end - 1}"})
         except aiohttp.ClientResponseError as error:
             if error.status not in _TRANSIENT_STATUSES:
                 raise
-            asked = error.headers.get("Retry-After", "") if error.headers else ""
-            raise TransientError(_seconds(asked)) from error
-        except _LASTING:
+            retry_after = error.headers.get("Retry-After", "") if error.headers else ""
+            raise TransientError(_seconds(retry_after)) from error
+        except _LASTING_ERRORS:
             raise
         except _LOST_CONNECTION as error:
             raise TransientError from error
 
-    async def _get(self, wanted: dict[str, str]) -> Part:
+    async def _get(self, range_header: dict[str, str]) -> Part:
+        """Gets the range, or the whole object if `range_header` is empty."""
         session = await self._fs.set_session()
         request = dict(self._fs.kwargs)
-        # A range of an encoded body is not a range of the file.
-        request["headers"] = {"Accept-Encoding": "identity", **request.get("headers", {}), **wanted}
-        async with session.get(self._url, **request) as answer:
-            if answer.status == _RANGE_NOT_SATISFIABLE:  # it is empty, or was replaced
-                return Part(0, b"", 0)
-            answer.raise_for_status()
-            data = await answer.read()
-        if answer.status >= 300:
+        request["headers"] = {
+            # A range of a compressed body would not be that range of the file.
+            "Accept-Encoding": "identity",
+            **request.get("headers", {}),
+            **range_header,
+        }
+        async with session.get(self._url, **request) as response:
+            if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                # The object is empty, or was replaced by a shorter one.
+                return Part(start=0, data=b"", total=0)
+            response.raise_for_status()
+            data = await response.read()
+        if response.status >= HTTPStatus.MULTIPLE_CHOICES:
             raise AccessError("the server redirects, and does not say where. Check the URL.")
-        told = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", answer.headers.get("Content-Range", ""))
-        if told:
-            return Part(int(told[1]), data, int(told[2]))
-        if answer.status != 206:  # a server that ignores Range has sent everything
-            return Part(0, data, len(data))
-        if not wanted:
+        sent = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+        if sent:
+            return Part(start=int(sent["start"]), data=data, total=int(sent["total"]))
+        if response.status != HTTPStatus.PARTIAL_CONTENT:
+            # The server ignores ranges, and has sent the whole object.
+            return Part(start=0, data=data, total=len(data))
+        if not range_header:
             raise AccessError("the server sends a part, and does not say which. Download the file.")
+        # A part is of no use without its offset and the object's size.
         return await self._get({})
 
 
+def _http_file_system(options: StorageOptions) -> fsspec.AbstractFileSystem:
+    """fsspec's back end, with our defaults for what the user's options leave open."""
+    settings = dict(options or {})
+    client_settings = {
+        "trust_env": True,
+        # The signature of a signed URL covers its exact spelling, also after a redirect.
+        "requote_redirect_url": False,
+        **settings.get("client_kwargs", {}),
+    }
+    settings["client_kwargs"] = client_settings
+    timeout = settings.get("timeout", SILENCE_SECONDS)
+    if "timeout" not in client_settings and not isinstance(timeout, aiohttp.ClientTimeout):
+        # aiohttp's default limits the whole transfer, which a slow connection would exceed.
+        settings["timeout"] = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=timeout)
+    return fsspec.filesystem("http", **settings)
+
+
 def _as_given(url: str) -> yarl.URL:
-    """Only what cannot be sent is escaped: spaces, and letters outside ASCII."""
+    """The URL with only what cannot be sent escaped: spaces, and letters outside ASCII."""
     parts = urllib.parse.urlsplit(url)
-    authority = yarl.URL(f"{parts.scheme}://{parts.netloc}").raw_authority
-    rest = url[len(f"{parts.scheme}://{parts.netloc}") :]
-    escaped = urllib.parse.quote(rest, safe=string.punctuation)
-    return yarl.URL(f"{parts.scheme}://{authority}{escaped}", encoded=True)
+    origin = f"{parts.scheme}://{parts.netloc}"
+    authority = yarl.URL(origin).raw_authority
+    rest = urllib.parse.quote(url[len(origin) :], safe=string.punctuation)
+    return yarl.URL(f"{parts.scheme}://{authority}{rest}", encoded=True)
 
 
 def _seconds(retry_after: str) -> float:
-    """The header is a number of seconds or a date."""
+    """The wait that a Retry-After header asks for. It holds a number of seconds or a date."""
     if retry_after.isascii() and retry_after.isdigit():
         return float(retry_after)
     date = email.utils.parsedate_tz(retry_after)
-    return max(email.utils.mktime_tz(date) - time.time(), 0) if date else 0
+    if date is None:
+        return 0
+    return max(email.utils.mktime_tz(date) - time.time(), 0)

@@ -1,4 +1,4 @@
-"""Reading fsspec URLs, in few requests."""
+"""Reads fsspec URLs, in few requests."""
 
 import bisect
 import contextlib
@@ -9,93 +9,109 @@ from typing import Protocol
 import fsspec
 
 from torchcask.errors import AccessError
-from torchcask.records.backends import file_system, reported, retrying, scheme_of
+from torchcask.records.backends import Part, file_system, reported, retrying, scheme_of
 from torchcask.records.locations import StorageOptions
-from torchcask.records.sources import HEAD, Part, Source, ended_early
+from torchcask.records.sources import HEAD, Source, ended_early
 
-# The index, the manifest and the graphs are at the end: one request usually brings them all.
+# The index, the manifest and the graphs are at the end, and this many bytes usually hold them all.
 _TAIL = 512 << 10
 # A gap of this size takes less time to transfer than another request does to start.
 _JOINED_GAP = 64 << 10
-# Besides the asynchronous back ends, these give each read a connection or a handle of its own.
-# Others share one, as `ftp` and `tar` do.
+# Like the asynchronous back ends, these give each read a connection or a handle of its own. Others,
+# such as `ftp` and `tar`, share one.
 _THREAD_SAFE = ("hf", "hdfs", "local", "memory")
 
 
 class RemoteObject(Protocol):
+    """One object on a server. `concurrency` is how many requests are worth running at once."""
+
     concurrency: int
 
     def first_part(self, size: int) -> Part:
-        """Some of the object, about `size` bytes if that costs nothing more; and its size."""
+        """The object's size, with about `size` of its first bytes if they cost nothing more."""
 
     def part(self, start: int, end: int) -> Part:
-        """It may hold more than was asked for."""
+        """The bytes from `start` to `end`. A server may send more than that, or fewer."""
 
 
 class _FsspecObject:
+    """The `RemoteObject` for every scheme but http and https."""
+
     def __init__(self, url: str, options: StorageOptions) -> None:
         self._fs, self._path = retrying(file_system)(url, options)
-        is_safe = self._fs.async_impl or scheme_of(url) in _THREAD_SAFE
-        self.concurrency = 8 if is_safe else 1
-        self._turn = contextlib.nullcontext() if is_safe else threading.Lock()
-        # Without this, `cat_file` opens a file that reads megabytes ahead.
-        is_buffered = type(self._fs).cat_file is fsspec.AbstractFileSystem.cat_file
-        self._settings = {"cache_type": "none"} if is_buffered and not self._fs.async_impl else {}
         self._size = 0
+        is_thread_safe = self._fs.async_impl or scheme_of(url) in _THREAD_SAFE
+        self.concurrency = 8 if is_thread_safe else 1
+        self._lock = contextlib.nullcontext() if is_thread_safe else threading.Lock()
+        # The default `cat_file` opens a file that reads megabytes ahead, unless it has no cache.
+        has_default_cat = type(self._fs).cat_file is fsspec.AbstractFileSystem.cat_file
+        reads_ahead = has_default_cat and not self._fs.async_impl
+        self._cat_options = {"cache_type": "none"} if reads_ahead else {}
 
     @retrying
     def first_part(self, size: int) -> Part:
         info = self._fs.info(self._path)
         if info["type"] == "directory":
             raise AccessError("it is a folder. Download it, or store it as a cask or a zip.")
-        self._size = info["size"] or 0  # a server need not tell
+        # An object whose size the server does not tell is fetched whole, like a small one.
+        self._size = info["size"] or 0
         if self._size > _TAIL:
-            return Part(0, b"", self._size)
+            return Part(start=0, data=b"", total=self._size)
         data = self._fs.cat_file(self._path)
-        return Part(0, data, len(data))
+        return Part(start=0, data=data, total=len(data))
 
     @retrying
     def part(self, start: int, end: int) -> Part:
-        with self._turn:
-            data = self._fs.cat_file(self._path, start=start, end=end, **self._settings)
-        return Part(0 if len(data) == self._size else start, data, self._size)
+        with self._lock:
+            data = self._fs.cat_file(self._path, start=start, end=end, **self._cat_options)
+        # A back end may ignore the range.
+        is_whole = len(data) == self._size
+        return Part(start=0 if is_whole else start, data=data, total=self._size)
 
 
 def _open_object(url: str, options: StorageOptions) -> RemoteObject:
     if scheme_of(url) not in ("http", "https"):
         return _FsspecObject(url, options)
-    fsspec.get_filesystem_class("http")  # names what to install, if that is missing
+    # aiohttp is optional. If it is missing, this raises an error that says what to install.
+    fsspec.get_filesystem_class("http")
     from torchcask.records.http import HttpObject
 
     return HttpObject(url, options)
 
 
 class _Held(threading.local):
-    parts: Sequence[Part] = ()  # in order, and apart
+    """What one thread holds in a `holding` block. The parts are sorted, and do not overlap."""
+
+    parts: Sequence[Part] = ()
 
 
 class RemoteSource(Source):
-    """Ranged requests. All are checked against one index, so no two objects can mix."""
+    """Reads an object by ranged requests.
+
+    The object may be replaced between two requests. Every record is checked against the one index
+    that was read first, so bytes of two objects cannot be mixed unnoticed.
+    """
 
     is_remote = True
 
     def __init__(self, url: str, options: StorageOptions) -> None:
         self._url = url
         self._held = _Held()
-        self._kept = Part(0, b"", 0)
+        self._kept = Part(start=0, data=b"", total=0)
         with reported(url):
             self._object = _open_object(url, options)
             head = self._object.first_part(HEAD)
         self.concurrency = self._object.concurrency
         self.size = head.total
-        self._ends = [head]
+        self._head_and_tail = [head]
         if len(head.data) < self.size:
-            self._ends.append(self._request(max(self.size - _TAIL, 0), self.size))
+            tail = self._request(max(self.size - _TAIL, 0), self.size)
+            self._head_and_tail.append(tail)
 
     def _request(self, start: int, end: int) -> Part:
+        """A part that covers the range, also from a server that sends less than it is asked for."""
         with reported(self._url):
             part = self._object.part(start, end)
-            # A server may send less than it was asked for.
             while part.data and part.start <= start <= part.end < end:
                 more = self._object.part(part.end, end)
                 if more.start != part.end or not more.data:
@@ -105,14 +121,18 @@ class RemoteSource(Source):
             raise ended_early(end)
         return part
 
-    def _at_hand(self, start: int, end: int) -> Part | None:
+    def _in_memory(self, start: int, end: int) -> Part | None:
+        """A part that covers the range and has already been fetched, if there is one."""
+        candidates = [*self._head_and_tail, self._kept]
         held = self._held.parts
+        # Of the held parts, only the last that does not start after the range can cover it.
         after = bisect.bisect_right(held, start, key=lambda part: part.start)
-        nearby = (*self._ends, self._kept, *held[max(after - 1, 0) : after])
-        return next((part for part in nearby if part.covers(start, end)), None)
+        if after:
+            candidates.append(held[after - 1])
+        return next((part for part in candidates if part.covers(start, end)), None)
 
     def has(self, wanted: range) -> bool:
-        return not wanted or self._at_hand(wanted.start, wanted.stop) is not None
+        return not wanted or self._in_memory(wanted.start, wanted.stop) is not None
 
     def keep(self, wanted: range) -> None:
         if wanted:
@@ -120,26 +140,31 @@ class RemoteSource(Source):
 
     @contextlib.contextmanager
     def holding(self, ranges: Iterable[range]) -> Iterator[None]:
-        runs: list[range] = []
-        for wanted in sorted(ranges, key=lambda wanted: wanted.start):
-            if self.has(wanted):
-                continue
-            if runs and wanted.start - runs[-1].stop <= _JOINED_GAP:
-                runs[-1] = range(runs[-1].start, max(runs[-1].stop, wanted.stop))
-            else:
-                runs.append(wanted)
-        before = self._held.parts
-        if runs:
-            self._held.parts = [self._request(run.start, run.stop) for run in runs]
+        missing = _joined(wanted for wanted in ranges if not self.has(wanted))
+        held_before = self._held.parts
+        if missing:
+            self._held.parts = [self._request(wanted.start, wanted.stop) for wanted in missing]
         try:
             yield
         finally:
-            self._held.parts = before
+            self._held.parts = held_before
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        """Each buffer is a request, unless the caller is `holding` them."""
+        """Each buffer costs a request, unless the caller is `holding` its bytes."""
         for buffer in filter(len, buffers):
             end = offset + len(buffer)
-            part = self._at_hand(offset, end) or self._request(offset, end)
+            part = self._in_memory(offset, end) or self._request(offset, end)
             buffer[:] = memoryview(part.data)[offset - part.start : end - part.start]
             offset = end
+
+
+def _joined(ranges: Iterable[range]) -> list[range]:
+    """The ranges in order, with those that overlap or lie close together made one."""
+    joined: list[range] = []
+    for wanted in sorted(ranges, key=lambda wanted: wanted.start):
+        if joined and wanted.start - joined[-1].stop <= _JOINED_GAP:
+            last = joined.pop()
+            joined.append(range(last.start, max(last.stop, wanted.stop)))
+        else:
+            joined.append(wanted)
+    return joined

@@ -7,7 +7,7 @@ import stat
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import IO, NamedTuple
+from typing import IO
 
 from torchcask.errors import DamagedError, UsageError
 from torchcask.records import platform
@@ -17,21 +17,6 @@ HEAD = 256
 # Duplicates of a descriptor share one position, and a user may load twice from one file object. So
 # all duplicates of users' descriptors share this lock.
 _DUPLICATES_LOCK = threading.Lock()
-
-
-class Part(NamedTuple):
-    """Some bytes of a remote object."""
-
-    start: int
-    data: bytes
-    total: int  # the size of the whole object
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.data)
-
-    def covers(self, start: int, end: int) -> bool:
-        return self.start <= start and end <= self.end
 
 
 class Source(ABC):

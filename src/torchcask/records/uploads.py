@@ -1,59 +1,65 @@
-"""Writing fsspec URLs. The old object stays until all of the new one is there."""
+"""Writes fsspec URLs. The old object stays until all of the new one is there."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
+
+from fsspec import AbstractFileSystem
 
 from torchcask.errors import AccessError
 from torchcask.records.backends import file_system, reported, retrying, scheme_of
 from torchcask.records.destinations import partial_name
 from torchcask.records.locations import StorageOptions
 
+# Opening an archive for writing would empty it, and with it every other member.
+_READ_ONLY = ("http", "https", "zip", "tar")
 # These publish an object in one step, when its file is closed. Others may empty it on opening,
 # even with `autocommit=False`.
 _PUBLISHED_ON_CLOSE = ("s3", "s3a", "gs", "gcs", "hf")
 
 
 def exists(url: str, options: StorageOptions) -> bool:
+    """Whether saving to the URL would replace something."""
     with reported(url):
-        fs, path = _writable(url, options)
+        fs, path = _writable_file_system(url, options)
         return bool(retrying(fs.exists)(path))
 
 
-def _writable(url: str, options: StorageOptions) -> tuple[Any, str]:
-    # Opening an archive for writing would empty it, and with it every other member.
-    if scheme_of(url) in ("http", "https", "zip", "tar"):
-        raise AccessError(
-            f"{scheme_of(url)}:// can only be read. Save to a path or to an object store."
-        )
+def _writable_file_system(url: str, options: StorageOptions) -> tuple[AbstractFileSystem, str]:
+    scheme = scheme_of(url)
+    if scheme in _READ_ONLY:
+        raise AccessError(f"{scheme}:// can only be read. Save to a path or to an object store.")
     return file_system(url, options)
 
 
 @contextlib.contextmanager
 def upload(url: str, options: StorageOptions) -> Iterator[IO[bytes]]:
+    """A file that becomes the URL's object if the block raises no error."""
     with reported(url):
-        fs, path = _writable(url, options)
-        publish = _on_close if scheme_of(url) in _PUBLISHED_ON_CLOSE else _by_renaming
+        fs, path = _writable_file_system(url, options)
+        publish = _by_closing if scheme_of(url) in _PUBLISHED_ON_CLOSE else _by_renaming
         with publish(fs, path) as file:
             yield file
 
 
 @contextlib.contextmanager
-def _on_close(fs: Any, path: str) -> Iterator[IO[bytes]]:
+def _by_closing(fs: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
     file = fs.open(path, "wb")
     try:
         yield file
         file.close()
     except BaseException:
-        with contextlib.suppress(Exception):  # the first error is the one to tell
+        # A failure to clean up must not hide the first error.
+        with contextlib.suppress(Exception):
             file.discard()
-        file.closed = True  # or it would be published when collected
+        # fsspec closes an open file when it is garbage collected, which would publish it.
+        file.closed = True
         raise
 
 
 @contextlib.contextmanager
-def _by_renaming(fs: Any, path: str) -> Iterator[IO[bytes]]:
-    if fs.isdir(path):  # a move would put the file inside
+def _by_renaming(fs: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
+    if fs.isdir(path):  # `mv` would put the file inside the folder.
         raise AccessError("it is a folder. Give the name of a file.")
     folder, slash, _ = path.rpartition("/")
     partial = folder + slash + partial_name()
