@@ -1,4 +1,4 @@
-"""Checked twins, which run in the place of the operators that skip a bounds check."""
+"""Checked twins: functions that run instead of the operators that skip a bounds check."""
 
 import functools
 from collections.abc import Callable
@@ -7,13 +7,26 @@ from typing import Any
 import torch
 
 from torchcask.errors import InputError
+from torchcask.operators.traits import constructs_sparse_tensor
+from torchcask.schema.program import Operator
 
-# The eager kernels of these check their indices, and only the compiler's do not. So an
+# The eager kernels of these operators check their indices, but the compiler's kernels do not. So an
 # ExportedProgram keeps them, and the loaded module, which may be compiled, calls the twin.
 SAME_SCHEMA_TWINS = {
     "aten::_unsafe_index.Tensor": "aten::index.Tensor",
     "aten::_unsafe_index_put": "aten::index_put",
 }
+
+
+def checked_twin(name: str, op: Any) -> Callable[..., Any] | None:
+    """The function to call instead of `op`, or None if `op` is safe to call itself."""
+    if name == "aten::_reshape_alias":
+        return _as_strided
+    if name == "aten::_reshape_alias_copy":
+        return _as_strided_copy
+    if constructs_sparse_tensor(Operator(name)):
+        return _with_index_check(op)
+    return None
 
 
 def _as_strided(tensor: torch.Tensor, size: list[int], stride: list[int]) -> torch.Tensor:
@@ -24,25 +37,16 @@ def _as_strided_copy(tensor: torch.Tensor, size: list[int], stride: list[int]) -
     return torch.as_strided_copy(tensor, size, stride)
 
 
+# Each distinct twin is defined as a torch operator for good, so one constructor gets one twin.
 @functools.cache
-def _checking_indices(op: Any) -> Callable[..., torch.Tensor]:
-    def construct(*args: Any, **kwargs: Any) -> torch.Tensor:
-        from torchcask.values.sparse import verify_sparse
+def _with_index_check(constructor: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    from torchcask.values.sparse import verify_sparse
 
-        tensor: torch.Tensor = op(*args, **kwargs)
-        if type(tensor) is torch.Tensor:  # and not a tracer's
+    def construct(*args: Any, **kwargs: Any) -> torch.Tensor:
+        tensor = constructor(*args, **kwargs)
+        # A tracer's tensors are subclasses, and have no indices to check.
+        if type(tensor) is torch.Tensor:
             verify_sparse(tensor, InputError)
         return tensor
 
     return construct
-
-
-def checked_twin(name: str, op: Any) -> Callable[..., Any] | None:
-    if name == "aten::_reshape_alias":
-        return _as_strided
-    if name == "aten::_reshape_alias_copy":
-        return _as_strided_copy
-    # Also the constructors without `unsafe` in their name check only if a global flag is set.
-    if name.startswith(("aten::_sparse_", "aten::sparse_")) and "_tensor" in name:
-        return _checking_indices(op)
-    return None

@@ -1,64 +1,69 @@
-"""Which nodes a caller can tell were run: those that reach an output, a weight or an input."""
+"""Finds the observable nodes: those whose effect reaches an output, a weight or an input."""
 
 from collections.abc import Iterable, Sequence
 
-from torchcask.schema.arguments import Argument, List, leaves
+from torchcask.operators.traits import aliased_arguments, written_arguments
+from torchcask.schema.arguments import Argument, leaves
 from torchcask.schema.program import FETCH, Graph, Node, Operator, Program
-from torchcask.schema.signatures import parse_signature
 
 
 def observable_nodes(program: Program) -> list[Node]:
-    """Those of the graphs inside too. Where it cannot tell, it counts a node in."""
+    """The observable nodes of the graph and its subgraphs. A doubtful node counts as one."""
     return [
         node for _, graph in program.graph.walk() for node in _observable(graph, program.operators)
     ]
 
 
-def _names(arguments: Iterable[Argument]) -> list[str]:
-    return [leaf for leaf in leaves(List(tuple(arguments))) if isinstance(leaf, str)]
-
-
-def _aliased(node: Node, operators: Sequence[Operator], mark: str = "") -> list[str]:
-    """The values that the result may be a view of; with the mark `!`, those that it writes to."""
-    operator = None if node.operator == FETCH else operators[node.operator]
-    if operator is None or operator.schema is None:
-        may_write = operator is not None and operator.namespace not in ("python", "torch")
-        return _names(node.arguments()) if may_write or not mark else []
-    signature = parse_signature(operator.schema)
-    given = signature.bind(node)
-    return _names(
-        given.get(each.name) for each in signature.parameters if each.alias and mark in each.alias
-    )
-
-
 def _observable(graph: Graph, operators: Sequence[Operator]) -> list[Node]:
-    memory = _Memory()
+    aliases = _AliasGroups()
     for node in graph.nodes:
-        for name in _aliased(node, operators):
-            memory.join(node.name, name)
-    # Going backwards: the values that something observable reads, and the memory that they lie in.
-    read = set(_names([graph.output]))
+        for name in _aliased_values(node, operators):
+            aliases.join(node.name, name)
+
+    # The pass runs backwards. A node is observable if an observable node reads its result, or if
+    # it writes to memory that the caller or a later observable node can see.
+    read = set(_value_names([graph.output]))
     fetched = [node.name for node in graph.nodes if node.operator == FETCH]
-    watched = set(map(memory.of, (*read, *graph.inputs, *fetched)))
-    found = []
+    visible = {aliases.group_of(name) for name in (*read, *graph.inputs, *fetched)}
+    observable = []
     for node in reversed(graph.nodes):
-        written = map(memory.of, _aliased(node, operators, "!"))
-        if node.name in read or not watched.isdisjoint(written):
-            found.append(node)
-            arguments = _names(node.arguments())
+        written = map(aliases.group_of, _written_values(node, operators))
+        if node.name in read or not visible.isdisjoint(written):
+            observable.append(node)
+            arguments = _value_names(node.arguments())
             read.update(arguments)
-            watched.update(map(memory.of, arguments))
-    return found
+            visible.update(map(aliases.group_of, arguments))
+    return observable
 
 
-class _Memory:
-    """Groups the values that may share memory, as disjoint sets."""
+def _value_names(arguments: Iterable[Argument]) -> list[str]:
+    return [leaf for argument in arguments for leaf in leaves(argument) if isinstance(leaf, str)]
+
+
+def _aliased_values(node: Node, operators: Sequence[Operator]) -> list[str]:
+    """The values that the node's result may be a view of. Without a schema, that is any."""
+    if node.operator == FETCH:
+        return []
+    operator = operators[node.operator]
+    if operator.schema is None:
+        return _value_names(node.arguments())
+    return _value_names(aliased_arguments(operator, node))
+
+
+def _written_values(node: Node, operators: Sequence[Operator]) -> list[str]:
+    if node.operator == FETCH:
+        return []
+    return _value_names(written_arguments(operators[node.operator], node))
+
+
+class _AliasGroups:
+    """A union-find structure over the values of a graph. Those in one group may share memory."""
 
     def __init__(self) -> None:
         self._parents: dict[str, str] = {}
 
-    def of(self, name: str) -> str:
-        """The value that stands for the group."""
+    def group_of(self, name: str) -> str:
+        """The name of the value that represents the group."""
         path = []
         while name in self._parents:
             path.append(name)
@@ -67,5 +72,7 @@ class _Memory:
         return name
 
     def join(self, one: str, other: str) -> None:
-        if self.of(one) != self.of(other):
-            self._parents[self.of(one)] = self.of(other)
+        group = self.group_of(one)
+        other_group = self.group_of(other)
+        if group != other_group:
+            self._parents[group] = other_group

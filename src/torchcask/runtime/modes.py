@@ -1,43 +1,46 @@
-"""Finds what a graph bakes in of training mode: dropout, running statistics and random draws."""
+"""Finds what a graph bakes in of training mode: dropout, running statistics and random draws.
+
+A call is *live* if it behaves as in training mode: it drops out, updates running statistics, or
+draws random numbers.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from torchcask.errors import UnsupportedError
+from torchcask.operators import traits
+from torchcask.operators.traits import Layer
 from torchcask.schema.arguments import Argument, Float, OperatorRef, decode_float
 from torchcask.schema.program import FETCH, Function, Graph, Node, Operator, Program
 from torchcask.schema.signatures import default_of, parse_signature
 
-_RATES = ("dropout_p", "dropout")
-_FLAGS = ("train", "training", "use_input_stats")
-_READ = (*_RATES, *_FLAGS, "p", "num_layers", "running_mean")
-# These draw, and torch has not tagged them so.
-_UNTAGGED_DRAWS = ("prims::normal", "prims::uniform", "rngprims::")
+# The parameters that decide whether a call is live.
+_DECIDING = (*traits.DROPOUT_RATES, *traits.TRAINING_FLAGS, "p", "num_layers", "running_mean")
 
 
 class BakedMode(NamedTuple):
-    """The first node that stands in the way of each mode, as messages name it."""
+    """For each mode, the first node that prevents a switch to it, as error messages name it."""
 
     live: str | None = None  # `eval()` cannot turn it off
     off: str | None = None  # `train()` cannot turn it on
 
     @classmethod
     def of_all(cls, programs: Iterable["BakedMode"]) -> "BakedMode":
+        """The mode of a module that holds all of these programs."""
         merged = cls()
         for each in programs:
-            merged = cls(merged.live or each.live, merged.off or each.off)
+            merged = cls(live=merged.live or each.live, off=merged.off or each.off)
         return merged
 
     def check(self, training: bool) -> None:
+        """Raises if the graph cannot behave as `train(training)` asks."""
         obstacle = self.off if training else self.live
         if obstacle:
             raise mode_refusal(obstacle, training, "export")
 
 
 def mode_refusal(layer: str, training: bool, capture: str) -> UnsupportedError:
-    """`capture` is how the graph was made: "export" or "trace"."""
+    """The error for a mode that `layer` cannot take. `capture` is "export" or "trace"."""
     if training:
         return UnsupportedError(
             f"train() cannot turn on {layer}: the graph has it in eval mode. Leave out train(), "
@@ -51,93 +54,126 @@ def mode_refusal(layer: str, training: bool, capture: str) -> UnsupportedError:
 
 
 def layer_is_live(operator: str, values: Mapping[str, Argument]) -> bool | None:
-    """Whether a call drops out or updates running statistics. None if no mode would make it."""
-    if "backward" in operator:
-        return None
-    on = all(values.get(flag) is not False for flag in _FLAGS)
-    if "running_mean" in values:
-        frozen = "no_training" in operator or "no_update" in operator
-        return None if values["running_mean"] is None else on and not frozen
-    if "rrelu" in operator:
-        return on
-    rates = [values.get(key) for key in (("p",) if "dropout" in operator else _RATES)]
+    """Whether a call of a layer is live, or None if it would be the same in both modes.
+
+    `values` are the call's arguments, by the names of their parameters.
+    """
+    is_training = all(values.get(flag) is not False for flag in traits.TRAINING_FLAGS)
+    match traits.layer_kind(operator, values):
+        case Layer.NORMALIZATION if values.get("running_mean") is not None:
+            return is_training
+        case Layer.FROZEN_NORMALIZATION if values.get("running_mean") is not None:
+            return False
+        case Layer.RRELU:
+            return is_training
+        case Layer.DROPOUT if _number(values.get("p")):
+            return is_training
+        case Layer.FUSED_DROPOUT if _has_fused_dropout(values):
+            return is_training
+    return None
+
+
+def _has_fused_dropout(values: Mapping[str, Argument]) -> bool:
     # A recurrent network drops out only between its layers.
-    return on if any(map(_number, rates)) and values.get("num_layers") != 1 else None
+    if values.get("num_layers") == 1:
+        return False
+    return any(_number(values.get(rate)) for rate in traits.DROPOUT_RATES)
 
 
-def _number(argument: Argument) -> Any:
+def _number(argument: Argument) -> Argument | float:
     return decode_float(argument) if isinstance(argument, Float) else argument
 
 
-def baked_mode(program: Program, ops: Sequence[Any]) -> BakedMode:
-    """`ops` are what the program's operators are here."""
-    traits = [_Traits.of(*pair) for pair in zip(program.operators, ops, strict=True)]
-    if not any(each.is_layer or each.draws for each in traits):
+def baked_mode(program: Program, ops: Sequence[object]) -> BakedMode:
+    """The mode that the program is fixed in. `ops` are the callables for its operators."""
+    callees = [_Callee.of(*pair) for pair in zip(program.operators, ops, strict=True)]
+    if not any(callee.is_layer or callee.is_random for callee in callees):
         return BakedMode()
     live = None
     off = None
-    draws: dict[int, str] = {}  # by the node's id
-    for _, graph in program.graph.walk():
-        for node, operator in _calls(graph, traits):
-            is_live = operator.is_live(node)
-            label = f"node {node.name!r} ({operator.name})"
-            if is_live and operator.draws:
-                draws[id(node)] = label
-            elif is_live:
-                live = live or label
-            elif is_live is not None:
-                off = off or label
+    draws: dict[int, str] = {}  # the label of each live random node, by the node's id
+    for call in _calls(program, callees):
+        label = f"node {call.node.name!r} ({call.callee.operator.name})"
+        if call.is_live and call.callee.is_random:
+            draws[id(call.node)] = label
+        elif call.is_live:
+            live = live or label
+        elif call.is_live is not None:
+            off = off or label
     if draws and not live:
-        from torchcask.runtime.liveness import observable_nodes
-
-        observable = set(map(id, observable_nodes(program)))
-        live = next((label for key, label in draws.items() if key in observable), None)
+        live = _first_observable(program, draws)
     return BakedMode(live, off)
 
 
-class _Traits(NamedTuple):
-    name: str
-    schema: str
-    is_layer: bool  # its arguments say whether it is on
-    draws: bool
-    defaults: dict[str, Argument]
+def _first_observable(program: Program, draws: Mapping[int, str]) -> str | None:
+    """A draw that nothing reads does not make the two modes differ."""
+    # A model that was exported in eval mode seldom gets here, so its load skips this import.
+    from torchcask.runtime.liveness import observable_nodes
+
+    observable = {id(node) for node in observable_nodes(program)}
+    return next((label for node_id, label in draws.items() if node_id in observable), None)
+
+
+class _Callee(NamedTuple):
+    """An operator of the program, with the traits that matter to the mode."""
+
+    operator: Operator
+    is_layer: bool
+    is_random: bool
+    defaults: dict[str, Argument]  # of the parameters in `_DECIDING`
 
     @classmethod
-    def of(cls, operator: Operator, op: Any) -> "_Traits":
-        name = operator.name
-        schema = operator.schema or ""
-        has_flag = "dropout" in schema or "running_mean" in schema or "rrelu" in name
-        is_layer = has_flag and operator.namespace == "aten"
-        tags = op.tags if isinstance(op, torch._ops.OpOverload) else ()
-        draws = torch.Tag.nondeterministic_seeded in tags or name.startswith(_UNTAGGED_DRAWS)
-        parameters = parse_signature(schema).parameters if schema and (is_layer or draws) else ()
-        defaults = {each.name: default_of(each) for each in parameters if each.name in _READ}
-        return cls(name, schema, is_layer, draws, defaults)
+    def of(cls, operator: Operator, op: object) -> "_Callee":
+        parameters = traits.parameters_of(operator)
+        names = [each.name for each in parameters]
+        is_layer = traits.layer_kind(operator.name, names) is not None
+        is_random = traits.is_random(operator, op)
+        defaults = {}
+        if is_layer or is_random:
+            defaults = {
+                each.name: default_of(each) for each in parameters if each.name in _DECIDING
+            }
+        return cls(operator, is_layer, is_random, defaults)
 
     def is_live(self, node: Node) -> bool | None:
-        """None if the call is the same in both modes."""
-        if not self.defaults:
-            return self.draws or None
-        values = self.defaults | parse_signature(self.schema).bind(node)
+        """Whether this call is live, or None if it would be the same in both modes."""
+        if not self.defaults or self.operator.schema is None:
+            return True if self.is_random else None
+        values = self.defaults | parse_signature(self.operator.schema).bind(node)
         if self.is_layer:
-            return layer_is_live(self.name, values)
-        is_certain = "bernoulli" in self.name and _number(values.get("p")) in (0, 1)
-        return None if is_certain else True
+            return layer_is_live(self.operator.name, values)
+        if traits.is_bernoulli(self.operator) and _number(values.get("p")) in (0, 1):
+            return None
+        return True
 
 
-def _calls(graph: Graph, traits: Sequence[_Traits]) -> Iterator[tuple[Node, _Traits]]:
-    """The calls of layers and draws, also those that a higher-order operator makes."""
-    for node in graph.nodes:
-        if node.operator == FETCH:
-            attribute = graph.attributes[node.args[0].text]  # type: ignore[union-attr]
-            passed = attribute.operator if isinstance(attribute, Function) else None
-        elif (called := traits[node.operator]).is_layer or called.draws:
-            yield node, called
-            continue
-        elif not called.schema:
-            passed = next((arg.index for arg in node.args if type(arg) is OperatorRef), None)
-        else:
-            continue
-        if passed is not None and traits[passed].draws:
-            # Its arguments are passed on in the higher-order operator's own way.
-            yield node, traits[passed]._replace(defaults={})
+class _Call(NamedTuple):
+    node: Node
+    callee: _Callee
+    is_live: bool | None
+
+
+def _calls(program: Program, callees: Sequence[_Callee]) -> Iterator[_Call]:
+    """The calls of layers and random operators, also those that higher-order operators make."""
+    for _, graph in program.graph.walk():
+        for node in graph.nodes:
+            if node.operator != FETCH:
+                callee = callees[node.operator]
+                if callee.is_layer or callee.is_random:
+                    yield _Call(node, callee, callee.is_live(node))
+                    continue
+                if callee.operator.schema:  # higher-order operators have none
+                    continue
+            passed = _passed_operator(graph, node)
+            if passed is not None and callees[passed].is_random:
+                # Each higher-order operator passes arguments on in its own way. The rate cannot be
+                # read, so the draw counts as live.
+                yield _Call(node, callees[passed], is_live=True)
+
+
+def _passed_operator(graph: Graph, node: Node) -> int | None:
+    """The index of the operator that the node fetches, or passes to a higher-order operator."""
+    if node.operator == FETCH:
+        attribute = graph.attributes[node.args[0].text]  # type: ignore[union-attr]
+        return attribute.operator if isinstance(attribute, Function) else None
+    return next((arg.index for arg in node.args if type(arg) is OperatorRef), None)
