@@ -1,1 +1,1 @@
-"""Operators by name and names by operator; which may be called; and how they changed."""
+"""Operators: their names in a file, which of them may be called, and how they have changed."""
