@@ -1,1 +1,1 @@
-"""Python and torch values to the schema and back: what the layers above have in common."""
+"""Converts Python and torch values to the schema and back, for every kind of program."""

@@ -1,4 +1,4 @@
-"""Finds the classes that a file names among those already imported, or stands in for them."""
+"""Finds the classes that a file names among those already imported, or makes stand-ins."""
 
 import enum
 import functools
@@ -13,11 +13,15 @@ from torchcask.schema.program import Tree
 
 
 def name_of(thing: Any) -> Global:
+    """The name under which a file refers to a class or a function."""
     return Global(str(thing.__module__), str(thing.__qualname__))
 
 
 def find(name: Global) -> object:
-    """Looks only in `__dict__`s: asking a lazy module for an attribute imports more."""
+    """The object of this name in an imported module, or None.
+
+    It reads each `__dict__` directly, since `getattr` on a lazy module would import more.
+    """
     found: object = sys.modules.get(name.module)
     for part in name.name.split("."):
         try:
@@ -32,7 +36,7 @@ def find_class(name: Global, base: type) -> Any:
     found = find(name)
     if isinstance(found, type) and issubclass(found, base):
         return found
-    # One that was defined in a function is only known to its base.
+    # A class that was defined inside a function can be found only among its base's subclasses.
     pending: list[type] = [] if base is object else [base]
     while pending:
         cls = pending.pop()
@@ -43,39 +47,48 @@ def find_class(name: Global, base: type) -> Any:
 
 
 def _new_class(name: Global, base: type, members: dict[str, Any]) -> Any:
-    short = name.name.rpartition(".")[2]
-    members |= {"__module__": name.module, "__qualname__": name.name}
-    return type(short if short.isidentifier() else base.__name__, (base,), members)
+    """A subclass of `base` that presents itself under the name of the class it stands in for."""
+    short_name = name.name.rpartition(".")[2]
+    if not short_name.isidentifier():
+        short_name = base.__name__
+    namespace = members | {"__module__": name.module, "__qualname__": name.name}
+    return type(short_name, (base,), namespace)
 
 
 class StandInMember:
-    """A member of an enum that is not imported. It equals the real one, should that turn up."""
+    """A member of an enum that is not imported. It compares equal to the real member."""
 
     def __init__(self, stored: Member) -> None:
-        self.stored, self.name = stored, stored.name
+        self.stored = stored
+        self.name = stored.name
         self.value = stored.value.text if isinstance(stored.value, Text) else stored.value
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, enum.Enum):
-            return (name_of(type(other)), other.name) == (self.stored.enum, self.name)
+            return name_of(type(other)) == self.stored.enum and other.name == self.name
         if isinstance(other, StandInMember):
             return other.stored == self.stored
         return self.value is not None and other == self.value
 
     def __hash__(self) -> int:
-        return hash(self.name if self.value is None else self.value)  # as the real one does
+        # This is the real member's hash, so that either finds the other in a dict.
+        return hash(self.name if self.value is None else self.value)
 
     def __repr__(self) -> str:
         return f"<{self.stored.enum.name}.{self.name}>"
 
 
 class StandInTuple(tuple[Any, ...]):
-    """`collections.namedtuple` would do, but it evaluates the names of the fields."""
+    """The base of the stand-ins for namedtuple classes that are not imported.
+
+    `collections.namedtuple` is not used, because it puts the field names into code that it runs.
+    """
 
     _fields: ClassVar[tuple[str, ...]] = ()
 
     def __new__(cls, *values: Any, **named: Any) -> "StandInTuple":
-        return tuple.__new__(cls, (*values, *(named[name] for name in cls._fields[len(values) :])))
+        remaining = [named[name] for name in cls._fields[len(values) :]]
+        return tuple.__new__(cls, (*values, *remaining))
 
     @classmethod
     def _make(cls, values: Iterable[Any]) -> "StandInTuple":
@@ -97,12 +110,15 @@ class StandInTuple(tuple[Any, ...]):
 
 @functools.cache
 def stand_in_tuple(name: Global, fields: tuple[str, ...]) -> Any:
+    """The subclass of `StandInTuple` for the namedtuple with this name and these fields."""
     members: dict[str, Any] = {
         field: property(operator.itemgetter(index))
         for index, field in enumerate(fields)
         if not field.startswith("_")
     }
-    return _new_class(name, StandInTuple, members | {"_fields": fields, "__match_args__": fields})
+    members["_fields"] = fields
+    members["__match_args__"] = fields
+    return _new_class(name, StandInTuple, members)
 
 
 def _restore_tuple(name: Global, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
@@ -110,9 +126,12 @@ def _restore_tuple(name: Global, fields: tuple[str, ...], values: tuple[Any, ...
 
 
 class StandIn(OrderedDict[Any, Any]):
-    """For a container class that is not imported: `out.logits`, `out["logits"]` and `out[0]`."""
+    """The base of the stand-ins for pytree classes that are not imported.
 
-    _tree: ClassVar[Tree]  # its children are all leaves
+    Like the model outputs of transformers, it supports `out.logits`, `out["logits"]` and `out[0]`.
+    """
+
+    _tree: ClassVar[Tree]  # the stored node, with a leaf for each child
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int | slice):
@@ -128,15 +147,28 @@ class StandIn(OrderedDict[Any, Any]):
 
 @functools.cache
 def stand_in(tree: Tree) -> Any:
-    """Registered with torch's pytree, so that torch's own tools see inside it."""
+    """The subclass of `StandIn` for this pytree node. Each child of `tree` must be a leaf."""
+    keys = field_names(tree)
+    fields: dict[str, property | None] = dict.fromkeys(tree.absent)
+    for key in keys:
+        if isinstance(key, str):
+            fields[key] = property(operator.itemgetter(key))
+    # The names come from a file, and must not replace special methods or the stand-in's own.
+    members: dict[str, Any] = {
+        name: member
+        for name, member in fields.items()
+        if not name.startswith("_") and name != "to_tuple"
+    }
+    members["_tree"] = tree
+    cls = _new_class(tree.cls or Global("", ""), StandIn, members)
+    _register_pytree_node(cls, keys)
+    return cls
+
+
+def _register_pytree_node(cls: type[StandIn], keys: list[str | int]) -> None:
+    """Lets torch's own tools, such as export and the compiler, see inside a stand-in."""
     from torch.fx._pytree import register_pytree_flatten_spec
     from torch.utils import _pytree as pytree
-
-    keys = field_names(tree)
-    members: dict[str, Any] = dict.fromkeys(tree.absent)
-    members |= {key: property(operator.itemgetter(key)) for key in keys if isinstance(key, str)}
-    members = {k: v for k, v in members.items() if not k.startswith("_") and k != "to_tuple"}
-    cls = _new_class(tree.cls or Global("", ""), StandIn, members | {"_tree": tree})
 
     def flatten(value: Any) -> list[Any]:
         return [field(value, key) for key in keys]
@@ -151,7 +183,6 @@ def stand_in(tree: Tree) -> Any:
         flatten_with_keys_fn=flatten_with_keys,
     )
     register_pytree_flatten_spec(cls, lambda value, _: flatten(value))
-    return cls
 
 
 def _restore(tree: Tree, items: list[tuple[Any, Any]]) -> Any:
@@ -159,10 +190,13 @@ def _restore(tree: Tree, items: list[tuple[Any, Any]]) -> Any:
 
 
 def field_names(tree: Tree) -> list[str | int]:
-    """The names of a class's or namedtuple's children, or their places if they have none."""
+    """The names of a class's or namedtuple's children, or their indices if they have none."""
     names: list[str | int] = [key.text for key in tree.keys if isinstance(key, Text)]
     return names if len(names) == len(tree.children) else list(range(len(tree.children)))
 
 
 def field(value: Any, key: str | int) -> Any:
-    return value[key] if isinstance(value, dict) or isinstance(key, int) else getattr(value, key)
+    """The child of a container for one of its `field_names`."""
+    if isinstance(value, dict) or isinstance(key, int):
+        return value[key]
+    return getattr(value, key)

@@ -1,4 +1,4 @@
-"""The parts of sparse tensors, and the check that their indices stay inside them."""
+"""Takes sparse tensors apart and rebuilds them, checking that their indices are in bounds."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,6 +8,7 @@ from torchcask.errors import CaskError
 
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense tensors that make up a sparse one: its indices, and last its values."""
     tensor = tensor.detach()
     if tensor.layout == torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
@@ -19,19 +20,29 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 def from_parts(
     parts: Sequence[torch.Tensor], shape: tuple[int, ...], layout: torch.layout, coalesced: bool
 ) -> torch.Tensor:
-    """Raises RuntimeError for an index outside the shape: torch's kernels would follow it."""
+    """The inverse of `sparse_parts`.
+
+    Raises:
+        RuntimeError: An index is out of bounds. torch's kernels would use it without a check.
+    """
     device = parts[-1].device
-    check = device.type != "meta"
+    has_data = device.type != "meta"
     if layout == torch.sparse_coo:
         return torch.sparse_coo_tensor(
-            parts[0], parts[1], shape, device=device, is_coalesced=coalesced, check_invariants=check
+            parts[0],
+            parts[1],
+            shape,
+            device=device,
+            is_coalesced=coalesced,
+            check_invariants=has_data,
         )
     return torch.sparse_compressed_tensor(
-        parts[0], parts[1], parts[2], shape, layout=layout, device=device, check_invariants=check
+        parts[0], parts[1], parts[2], shape, layout=layout, device=device, check_invariants=has_data
     )
 
 
 def verify_sparse(tensor: torch.Tensor, error: Callable[[str], CaskError]) -> None:
+    """Raises `error` if the indices of a sparse tensor are invalid."""
     try:
         coalesced = tensor.is_sparse and tensor.is_coalesced()
         from_parts(sparse_parts(tensor), tensor.shape, tensor.layout, coalesced)
