@@ -1,4 +1,4 @@
-"""Higher-order operators as plain Python. torch's own import dynamo when first called."""
+"""Higher-order operators as plain Python, since torch's versions import dynamo when called."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,15 +10,19 @@ Body = Callable[..., Any]
 
 
 def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
-    # A meta tensor has no value, and both branches give the same types.
-    taken = getattr(predicate, "is_meta", False) or predicate
-    return if_true(*operands) if taken else if_false(*operands)
+    # A tensor on `meta` has no value. Either branch will do, since both give the same types.
+    if getattr(predicate, "is_meta", False) or predicate:
+        return if_true(*operands)
+    return if_false(*operands)
 
 
 def _while_loop(test: Body, body: Body, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
-    while not getattr(going := test(*carried, *extra), "is_meta", False) and going:
+    while True:
+        proceed = test(*carried, *extra)
+        # A tensor on `meta` has no value. The body keeps the carried types, so it need not run.
+        if getattr(proceed, "is_meta", False) or not proceed:
+            return tuple(carried)
         carried = body(*carried, *extra)
-    return tuple(carried)
 
 
 def _with_grad(enabled: bool, body: Body, *args: Any, **kwargs: Any) -> Any:
@@ -28,21 +32,21 @@ def _with_grad(enabled: bool, body: Body, *args: Any, **kwargs: Any) -> Any:
 
 def _with_autocast(
     device_type: str,
-    dtype: Any,
+    dtype: torch.dtype | None,
     enabled: bool,
     cache: bool | None,
     body: Body,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if device_type == "meta":  # which torch.autocast refuses
+    if device_type == "meta":  # `torch.autocast` refuses this device.
         return body(*args, **kwargs)
     with torch.autocast(device_type, dtype, enabled, cache):
         return body(*args, **kwargs)
 
 
 def _with_effects(token: Any, op: Body, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    """Python keeps the order anyway."""
+    """The token only orders side effects, which Python runs in order anyway."""
     result = op(*args, **kwargs)
     return (token, *result) if isinstance(result, tuple) else (token, result)
 
@@ -56,7 +60,7 @@ def _flat_apply(function: Body, structure: pytree.TreeSpec, *flat: Any, **_: Any
     return function(*args, **kwargs)
 
 
-# The compiler can trace these as they are.
+# These replace torch's operators in every call, since `torch.compile` can trace them.
 TRACEABLE: dict[str, Body] = {
     "higher_order::wrap_with_set_grad_enabled": _with_grad,
     "higher_order::wrap_with_autocast": _with_autocast,
@@ -64,5 +68,5 @@ TRACEABLE: dict[str, Body] = {
     "higher_order::invoke_subgraph": _invoke_subgraph,
     "higher_order::flat_apply": _flat_apply,
 }
-# These look at data, so the compiler gets torch's own.
+# These branch on a tensor's value, so under `torch.compile` torch's operators run instead.
 EAGER: dict[str, Body] = {"higher_order::cond": _cond, "higher_order::while_loop": _while_loop}

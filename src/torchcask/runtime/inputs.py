@@ -14,6 +14,7 @@ from torchcask.schema.program import (
     Convention,
     Range,
     SymbolicType,
+    TensorType,
     Tree,
     Type,
     tensor_type,
@@ -27,24 +28,42 @@ _NUMBERS: dict[str, tuple[type, ...]] = {
 }
 _MISSING = object()
 
+# Each check raises InputError. One of a leaf takes that leaf. One of a size takes the values of the
+# symbols so far, to which it may add, and all the flat inputs.
+_LeafCheck = Callable[[Any], None]
+_SizeCheck = Callable[[dict[str, Any], Sequence[Any]], None]
+
 
 class _Parameter(NamedTuple):
+    """One parameter of the model's `forward`."""
+
     name: str
     flatten: Flatten
     tree: Tree
-    types: Sequence[Type | None]  # of its leaves
+    leaf_types: Sequence[Type | None]
 
-    def what_to_pass(self) -> str:
-        """A constant cannot be left out: its value at export need not be the model's default."""
-        constants = [decode_argument(t.value) for t in self.types if isinstance(t, ConstantType)]
-        if len(constants) < len(self.types):
+    def advice_if_missing(self) -> str:
+        """Tells the caller what to pass, if the argument was a constant at export.
+
+        It cannot be filled in silently: its value at export need not be the model's default.
+        """
+        constants = [
+            decode_argument(each.value)
+            for each in self.leaf_types
+            if isinstance(each, ConstantType)
+        ]
+        if len(constants) < len(self.leaf_types):
             return ""
         value = builder(self.tree)(iter(constants))
         return f" Pass {self.name}={value!r:.200}, as at export."
 
 
 class InputChecker:
-    """From a call's arguments to the flat inputs of the graph."""
+    """Flattens a call's arguments into the graph's inputs, and checks their types and sizes.
+
+    Attributes:
+        paths: The name of each flat input in messages, such as `batch['mask']`.
+    """
 
     def __init__(
         self,
@@ -58,49 +77,52 @@ class InputChecker:
         self._parameters: list[_Parameter] = []
         self.paths: list[str] = []
         for name, tree in convention.parameters():
-            paths = tree.leaf_paths(name)
-            own = types[len(self.paths) : len(self.paths) + len(paths)]
-            self._parameters.append(_Parameter(name, flattener(tree, name), tree, own))
-            self.paths += paths
+            first_leaf = len(self.paths)
+            self.paths += tree.leaf_paths(name)
+            leaf_types = types[first_leaf : len(self.paths)]
+            self._parameters.append(_Parameter(name, flattener(tree, name), tree, leaf_types))
         self._names = [parameter.name for parameter in self._parameters]
-        self._leaves = [
+        self._leaf_checks = [
             _leaf_check(kind, path, check_dtypes)
             for kind, path in zip(types, self.paths, strict=True)
         ]
-        self._sizes = _size_checks(types, ranges, self.paths)
-        self._guards = [(evaluator(guard), index) for index, guard in enumerate(guards)]
-        self._guard_trees = guards
+        self._size_checks = _size_checks(types, ranges, self.paths)
+        self._guards = guards
+        self._guard_evaluators = [evaluator(guard) for guard in guards]
 
     def check(self, flat: Sequence[Any]) -> None:
-        for check, value in zip(self._leaves, flat, strict=True):
-            check(value)
+        """Raises InputError unless the flat inputs meet the types, ranges and guards."""
+        for check_leaf, value in zip(self._leaf_checks, flat, strict=True):
+            check_leaf(value)
         symbols: dict[str, Any] = {}
-        for check_size in self._sizes:
+        for check_size in self._size_checks:
             check_size(symbols, flat)
-        for holds, index in self._guards:
+        for index, evaluate in enumerate(self._guard_evaluators):
             try:
-                passed = bool(holds(symbols, flat))
+                holds = bool(evaluate(symbols, flat))
             except UNDEFINED:
-                passed = False
-            if not passed:
-                raise self._broken(self._guard_trees[index], flat)
+                holds = False
+            if not holds:
+                raise self._failed_guard(self._guards[index], flat)
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """The leaves of the arguments, in the order of the graph's inputs."""
         if len(args) > self._positional:
             raise self._wrong_call(f"{len(args)} positional arguments were given")
         flat: list[Any] = []
-        used = 0
-        for at, parameter in enumerate(self._parameters):
-            if at < len(args):
-                parameter.flatten(args[at], flat)
+        keywords_used = 0
+        for index, parameter in enumerate(self._parameters):
+            if index < len(args):
+                parameter.flatten(args[index], flat)
             elif parameter.name in kwargs:
                 parameter.flatten(kwargs[parameter.name], flat)
-                used += 1
+                keywords_used += 1
             else:
-                self._check_keywords(args, kwargs)  # it may be there, misspelled
+                # If the argument was given under a misspelled name, that is the better error.
+                self._check_keywords(args, kwargs)
                 missing = f"the input {parameter.name!r} is missing"
-                raise self._wrong_call(missing, parameter.what_to_pass())
-        if used != len(kwargs):
+                raise self._wrong_call(missing, parameter.advice_if_missing())
+        if keywords_used != len(kwargs):
             self._check_keywords(args, kwargs)
         return flat
 
@@ -114,107 +136,152 @@ class InputChecker:
     def _wrong_call(self, fault: str, advice: str = "") -> InputError:
         names = list(self._names)
         if len(names) > self._positional:
-            # Their order at export says nothing of their order in the model's own signature.
+            # What export got by keyword must be passed by keyword, since its position in the
+            # model's own signature is not stored.
             names.insert(self._positional, "*")
         return InputError(f"{fault}; the program takes ({', '.join(names)}).{advice}")
 
-    def _broken(self, guard: Expression, flat: Sequence[Any]) -> InputError:
-        probes = dict.fromkeys(term for term in terms(guard) if not isinstance(term, int | Float))
-        found = ", ".join(f"{spell(p, self.paths)} is {evaluator(p)({}, flat)}" for p in probes)
+    def _failed_guard(self, guard: Expression, flat: Sequence[Any]) -> InputError:
+        variables = dict.fromkeys(
+            term for term in terms(guard) if not isinstance(term, int | Float)
+        )
+        found = ", ".join(
+            f"{spell(variable, self.paths)} is {evaluator(variable)({}, flat)}"
+            for variable in variables
+        )
         return InputError(
             f"the program holds only where {spell(guard, self.paths)}, and {found}. Give inputs "
             "that fit, or export it again with such sizes."
         )
 
 
-def _leaf_check(kind: Type | None, path: str, check_dtype: bool) -> Callable[[Any], None]:
-    if tensor := tensor_type(kind):
-        dtype, rank = decode_dtype(tensor.dtype), len(tensor.shape)
-        shape = f"[{', '.join(map(spell, tensor.shape))}]"
-
-        def check_tensor(value: Any) -> None:
-            if not isinstance(value, torch.Tensor):
-                raise InputError(f"input {path} is a {type(value).__name__}; it must be a tensor.")
-            if check_dtype and value.dtype != dtype:
-                raise InputError(f"input {path} has dtype {value.dtype}; it must be {dtype}.")
-            if value.dim() != rank:
-                raise InputError(f"input {path} has shape {list(value.shape)}; it must be {shape}.")
-
-        return check_tensor
+def _leaf_check(kind: Type | None, path: str, check_dtype: bool) -> _LeafCheck:
+    tensor = tensor_type(kind)
+    if tensor:
+        return _tensor_check(tensor, path, check_dtype)
     if isinstance(kind, SymbolicType):
-        name, classes = kind.kind, _NUMBERS[kind.kind]
+        return _number_check(kind.kind, path)
+    if isinstance(kind, ConstantType):
+        return _constant_check(decode_argument(kind.value), path)
+    # No value equals this one, so an input of any other type is always refused.
+    return _constant_check(_MISSING, path)
 
-        def check_number(value: Any) -> None:
-            if not isinstance(value, classes) or isinstance(value, bool) != (name == "bool"):
-                raise InputError(
-                    f"input {path} is a {type(value).__name__}; it must be of type {name}."
-                )
 
-        return check_number
-    constant = decode_argument(kind.value) if isinstance(kind, ConstantType) else _MISSING
+def _tensor_check(tensor: TensorType, path: str, check_dtype: bool) -> _LeafCheck:
+    dtype = decode_dtype(tensor.dtype)
+    rank = len(tensor.shape)
+    shape = f"[{', '.join(map(spell, tensor.shape))}]"
 
-    def check_constant(value: Any) -> None:
-        if value is not constant and not _same(value, constant):
+    def check(value: Any) -> None:
+        if not isinstance(value, torch.Tensor):
+            raise InputError(f"input {path} is a {type(value).__name__}; it must be a tensor.")
+        if check_dtype and value.dtype != dtype:
+            raise InputError(f"input {path} has dtype {value.dtype}; it must be {dtype}.")
+        if value.dim() != rank:
+            raise InputError(f"input {path} has shape {list(value.shape)}; it must be {shape}.")
+
+    return check
+
+
+def _number_check(kind: str, path: str) -> _LeafCheck:
+    classes = _NUMBERS[kind]
+    wants_bool = kind == "bool"
+
+    def check(value: Any) -> None:
+        # To `isinstance`, a bool is an int too.
+        if not isinstance(value, classes) or isinstance(value, bool) != wants_bool:
+            raise InputError(
+                f"input {path} is a {type(value).__name__}; it must be of type {kind}."
+            )
+
+    return check
+
+
+def _constant_check(constant: object, path: str) -> _LeafCheck:
+    def check(value: Any) -> None:
+        if value is not constant and not _is_same_constant(value, constant):
             raise InputError(
                 f"input {path} is {value!r:.80}; it must be {constant!r}, as it was at export. "
                 "Export it again for another value."
             )
 
-    return check_constant
+    return check
 
 
-def _same(value: Any, constant: Any) -> bool:
-    if isinstance(constant, float):  # NaN is itself, and the two zeros differ
+def _is_same_constant(value: object, constant: object) -> bool:
+    if isinstance(constant, float):
+        # In hexadecimal, NaN equals itself and 0.0 differs from -0.0.
         return isinstance(value, float) and float(value).hex() == constant.hex()
-    both_or_neither_bool = isinstance(value, bool) == isinstance(constant, bool)
-    alike = isinstance(value, type(constant)) and both_or_neither_bool
-    return bool(constant == value) if alike or not isinstance(constant, int | str | None) else False
+    if isinstance(constant, int | str | None):
+        # Python has 1 == 1.0 == True, but a graph that was traced with one may not suit the others.
+        if not isinstance(value, type(constant)):
+            return False
+        if isinstance(value, bool) != isinstance(constant, bool):
+            return False
+    return bool(constant == value)
 
 
-_SizeCheck = Callable[[dict[str, Any], Sequence[Any]], None]
+class _InputSize(NamedTuple):
+    """One dimension of an input tensor, or an input that is itself a number."""
 
-
-class _Place(NamedTuple):
-    """A size or a number among the flat inputs."""
-
-    input: int
-    dim: int | None
+    expression: Expression  # what it must equal
+    input: int  # the index among the flat inputs
+    dim: int | None  # None for a number
     path: str
 
     def __str__(self) -> str:
         return self.path if self.dim is None else f"dimension {self.dim} of {self.path}"
 
 
+def _input_sizes(types: Sequence[Type | None], paths: list[str]) -> list[_InputSize]:
+    sizes = []
+    for index, kind in enumerate(types):
+        tensor = tensor_type(kind)
+        if tensor:
+            for dim, expression in enumerate(tensor.shape):
+                sizes.append(_InputSize(expression, index, dim, paths[index]))
+        elif isinstance(kind, SymbolicType):
+            sizes.append(_InputSize(kind.expression, index, None, paths[index]))
+    return sizes
+
+
+def _solving_order(size: _InputSize) -> int:
+    """Sorts the sizes that give a symbol its value before those that are computed from symbols."""
+    if isinstance(size.expression, str):
+        return 0
+    return 1 if linear(size.expression) else 2
+
+
 def _size_checks(
     types: Sequence[Type | None], ranges: Sequence[Range], paths: list[str]
 ) -> list[_SizeCheck]:
-    """First the sizes that tell a symbol's value, and then those that follow from the symbols."""
-    sizes: list[tuple[Expression, int, int | None]] = []
-    for index, kind in enumerate(types):
-        if tensor := tensor_type(kind):
-            sizes += [(size, index, dim) for dim, size in enumerate(tensor.shape)]
-        elif isinstance(kind, SymbolicType):
-            sizes.append((kind.expression, index, None))
-    sizes.sort(key=lambda size: (not isinstance(size[0], str), linear(size[0]) is None))
-    bounds = {each.expression: (each.lower, each.upper) for each in ranges}
-    origins: dict[str, _Place] = {}
+    """The checks of all sizes, in the order in which they must run."""
+    unchecked_ranges = {each.expression: each for each in ranges}
+    sources: dict[str, _InputSize] = {}  # the size that gives each symbol its value
     checks = []
-    for size, index, dim in sizes:
-        place = _Place(index, dim, paths[index])
-        symbols = [term for term in terms(size) if isinstance(term, str)]
-        if all(symbol in origins for symbol in symbols):
-            checks.append(_equals(size, place, {symbol: origins[symbol] for symbol in symbols}))
-        elif solved := linear(size):
-            origins[solved[0]] = place
-            checks.append(_binds(*solved, place, spell(size)))
-        if size in bounds:
-            checks.append(_within(*bounds.pop(size), place))
+    for size in sorted(_input_sizes(types, paths), key=_solving_order):
+        symbols = [term for term in terms(size.expression) if isinstance(term, str)]
+        if all(symbol in sources for symbol in symbols):
+            checks.append(_equality_check(size, {symbol: sources[symbol] for symbol in symbols}))
+        elif linear_form := linear(size.expression):
+            symbol, scale, offset = linear_form
+            sources[symbol] = size
+            checks.append(_binding_check(size, symbol, scale, offset))
+        if size.expression in unchecked_ranges:
+            checks.append(_range_check(size, unchecked_ranges.pop(size.expression)))
     return checks
 
 
-def _equals(size: Expression, place: _Place, origins: dict[str, _Place]) -> _SizeCheck:
-    evaluate = evaluator(size)
-    index, dim, _ = place
+def _equality_check(size: _InputSize, sources: dict[str, _InputSize]) -> _SizeCheck:
+    """Checks a size that is a constant, or whose symbols all have their values by then."""
+    evaluate = evaluator(size.expression)
+    index = size.input
+    dim = size.dim
+    name = str(size)
+    reason = ""
+    if sources:
+        origins = " and ".join(f"{symbol} comes from {each}" for symbol, each in sources.items())
+        reason = f" ({spell(size.expression)}, where {origins})"
 
     def check(symbols: dict[str, Any], flat: Sequence[Any]) -> None:
         found = flat[index] if dim is None else flat[index].shape[dim]
@@ -223,36 +290,53 @@ def _equals(size: Expression, place: _Place, origins: dict[str, _Place]) -> _Siz
         except UNDEFINED:
             expected = None
         if found != expected:
-            because = " and ".join(f"{s} comes from {origin}" for s, origin in origins.items())
-            reason = because and f" ({spell(size)}, where {because})"
-            raise InputError(f"{place} is {found}; it must be {expected}{reason}.")
+            raise InputError(f"{name} is {found}; it must be {expected}{reason}.")
 
     return check
 
 
-def _binds(symbol: str, a: int, b: int, place: _Place, size: str) -> _SizeCheck:
-    index, dim, _ = place
+def _binding_check(size: _InputSize, symbol: str, scale: int, offset: int) -> _SizeCheck:
+    """Solves `size == scale * symbol + offset`, and records the symbol's value."""
+    index = size.input
+    dim = size.dim
+    name = str(size)
+    formula = spell(size.expression)
 
     def check(symbols: dict[str, Any], flat: Sequence[Any]) -> None:
         found = flat[index] if dim is None else flat[index].shape[dim]
-        if a != 1 and (found - b) % a:
-            raise InputError(f"{place} is {found}; it must be {size} for a whole {symbol}.")
-        symbols[symbol] = found - b if a == 1 else (found - b) // a
+        if scale == 1:
+            symbols[symbol] = found - offset
+        elif (found - offset) % scale:
+            raise InputError(f"{name} is {found}; it must be {formula} for a whole {symbol}.")
+        else:
+            symbols[symbol] = (found - offset) // scale
 
     return check
 
 
-def _within(lower: int | Float | None, upper: int | Float | None, place: _Place) -> _SizeCheck:
-    index, dim, _ = place
-    low, high = (decode_float(b) if isinstance(b, Float) else b for b in (lower, upper))
+def _range_check(size: _InputSize, bounds: Range) -> _SizeCheck:
+    index = size.input
+    dim = size.dim
+    name = str(size)
+    low = _decode_bound(bounds.lower)
+    high = _decode_bound(bounds.upper)
+    # Export records a lower bound of 2 for a free dimension, but means 0 and 1 to work too.
     if dim is not None and low is not None and low <= 2:
-        low = None  # torch assumes that sizes start at 2, and means 0 and 1 to work too
-    bounds = (("at least", low), ("at most", high))
-    allowed = " and ".join(f"{words} {bound}" for words, bound in bounds if bound is not None)
+        low = None
+    limits = []
+    if low is not None:
+        limits.append(f"at least {low}")
+    if high is not None:
+        limits.append(f"at most {high}")
+    allowed = " and ".join(limits)
 
     def check(_: dict[str, Any], flat: Sequence[Any]) -> None:
         found = flat[index] if dim is None else flat[index].shape[dim]
         if (low is not None and found < low) or (high is not None and found > high):
-            raise InputError(f"{place} is {found}; it must be {allowed}.")
+            raise InputError(f"{name} is {found}; it must be {allowed}.")
 
     return check
+
+
+def _decode_bound(bound: int | Float | None) -> float | None:
+    return decode_float(bound) if isinstance(bound, Float) else bound

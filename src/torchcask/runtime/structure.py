@@ -1,119 +1,168 @@
-"""Takes a call's containers apart, checking them, and puts its results together."""
+"""Flattens a call's input pytrees while checking their structure, and builds its output pytree."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
+import torch
 from torch.utils import _pytree as pytree
 
 from torchcask.errors import InputError
 from torchcask.schema.program import Tree
 from torchcask.values.classes import StandIn, field, field_names
-from torchcask.values.trees import CLASSES, is_named, node_type
+from torchcask.values.trees import NodeType, is_named, node_type
 
-Flatten = Callable[[Any, list[Any]], None]  # appends a value's leaves
-Build = Callable[[Iterator[Any]], Any]  # takes the leaves that it needs
+# Appends the leaves of a value to a list.
+Flatten = Callable[[Any, list[Any]], None]
+# Builds a value from the next leaves of an iterator.
+Build = Callable[[Iterator[Any]], Any]
+# Returns the children of a container, or None if it is not the expected kind of container.
+_Split = Callable[[Any], Collection[Any] | None]
+
+
+class _Splitter(NamedTuple):
+    split: _Split
+    expected: str  # describes the container in error messages
 
 
 def keys_of(tree: Tree) -> list[Any]:
     """The key, field name or index of each child."""
-    if "dict" not in tree.kind:
-        return field_names(tree)
-    context = node_type(tree)[1]
-    return list(context[1] if tree.kind == "default_dict" else context)
+    if tree.kind in ("dict", "ordered_dict"):
+        return list(node_type(tree).context)
+    if tree.kind == "default_dict":
+        _factory, keys = node_type(tree).context
+        return list(keys)
+    return field_names(tree)
 
 
 def flattener(tree: Tree, path: str) -> Flatten:
+    """A function that flattens values of this structure. Its errors call the value `path`."""
     if tree.kind == "leaf":
         return lambda value, flat: flat.append(value)
-    pairs = zip(tree.children, tree.steps(), strict=True)
-    parts = [flattener(child, path + step) for child, step in pairs]
-    split, wanted = _splitter(tree)
+    child_flatteners = [
+        flattener(child, path + step)
+        for child, step in zip(tree.children, tree.steps(), strict=True)
+    ]
+    split, expected = _splitter(tree)
 
     def flatten(value: Any, flat: list[Any]) -> None:
-        items = split(value)
-        if items is None or len(items) != len(parts):
-            raise InputError(f"input {path} is {_sketch(value)}; it must be {wanted}.")
-        for part, item in zip(parts, items, strict=True):
-            part(item, flat)
+        children = split(value)
+        if children is None or len(children) != len(child_flatteners):
+            raise InputError(f"input {path} is {_describe(value)}; it must be {expected}.")
+        for flatten_child, child in zip(child_flatteners, children, strict=True):
+            flatten_child(child, flat)
 
     return flatten
 
 
-def _sketch(value: Any) -> str:
+def _describe(value: object) -> str:
     name = type(value).__name__
     if isinstance(value, dict):
         return f"a {name} with the keys {list(value)!r:.200}"
-    return f"a {name} of {len(value)}" if isinstance(value, list | tuple | deque) else f"a {name}"
+    if isinstance(value, list | tuple | deque):
+        return f"a {name} of {len(value)}"
+    return f"a {name}"
 
 
-def _splitter(tree: Tree) -> tuple[Callable[[Any], Any], str]:
-    """A function from a container to its items, or to None if it is the wrong one; and its kind."""
-    cls, context = node_type(tree)
+def _splitter(tree: Tree) -> _Splitter:
+    node = node_type(tree)
     names = field_names(tree)
-    if tree.kind in ("tuple", "size"):
-        kinds = (tuple, CLASSES["size"])
-        return lambda v: v if type(v) in kinds else None, f"a tuple of {len(names)}"
-    if tree.kind in ("list", "deque"):
-        return lambda v: v if isinstance(v, cls) else None, f"a {cls.__name__} of {len(names)}"
-    if tree.kind == "namedtuple":
-        fields = tuple(names)
-        return (
-            lambda v: v if isinstance(v, tuple) and getattr(v, "_fields", None) == fields else None,
-            f"a namedtuple with the fields {names}",
-        )
-    if tree.kind == "class":
-        wanted = f"a {tree.cls and tree.cls.name} with the fields {names}"
-        return lambda value: _fields_of(value, tree, cls, context, names), wanted
+    match tree.kind:
+        case "tuple" | "size":
+            return _Splitter(_split_tuple, f"a tuple of {len(names)}")
+        case "list" | "deque":
+            return _Splitter(_sequence_split(node.cls), f"a {node.cls.__name__} of {len(names)}")
+        case "namedtuple":
+            expected = f"a namedtuple with the fields {names}"
+            return _Splitter(_namedtuple_split(tuple(names)), expected)
+        case "class":
+            expected = f"a {tree.cls and tree.cls.name} with the fields {names}"
+            return _Splitter(_class_split(tree, node, names), expected)
     keys = keys_of(tree)
+    return _Splitter(_dict_split(node.cls, keys), f"a {node.cls.__name__} with the keys {keys}")
 
-    def values(value: Any) -> list[Any] | None:
+
+def _split_tuple(value: Any) -> Collection[Any] | None:
+    # The type must be exact, since a namedtuple is another kind of pytree node.
+    return value if type(value) in (tuple, torch.Size) else None
+
+
+def _sequence_split(cls: type[Collection[Any]]) -> _Split:
+    return lambda value: value if isinstance(value, cls) else None
+
+
+def _namedtuple_split(fields: tuple[str | int, ...]) -> _Split:
+    def split(value: Any) -> Collection[Any] | None:
+        if isinstance(value, tuple) and getattr(value, "_fields", None) == fields:
+            return value
+        return None
+
+    return split
+
+
+def _dict_split(cls: type[dict[Any, Any]], keys: list[Any]) -> _Split:
+    def split(value: Any) -> Collection[Any] | None:
         if not isinstance(value, cls) or len(value) != len(keys):
             return None
         if cls is OrderedDict and list(value) != keys:
             return None
-        return [value[key] for key in keys] if all(key in value for key in keys) else None
+        if not all(key in value for key in keys):
+            return None
+        return [value[key] for key in keys]
 
-    return values, f"a {cls.__name__} with the keys {keys}"
+    return split
 
 
-def _fields_of(value: Any, tree: Tree, cls: Any, context: Any, names: list[str | int]) -> Any:
-    kind = type(value)
-    if not issubclass(kind, StandIn) and (kind is cls or is_named(kind, tree)):
+def _class_split(tree: Tree, node: NodeType, names: list[str | int]) -> _Split:
+    """For a registered class. `node.cls` is a stand-in if the class was not imported at load."""
+    cls, context = node
+
+    def split(value: Any) -> Collection[Any] | None:
+        kind = type(value)
+        if issubclass(kind, StandIn):
+            return _fields_by_name(value, tree, names)
+        if kind is not cls and not is_named(kind, tree):
+            return _fields_by_name(value, tree, names) if issubclass(cls, StandIn) else None
         if kind not in pytree.SUPPORTED_NODES:
-            return _by_name(value, tree, names)
-        items, found = pytree.SUPPORTED_NODES[kind].flatten_fn(value)
-        # The class may have been imported since the load.
-        return items if found == (context if kind is cls else node_type(tree)[1]) else None
-    stands_in = issubclass(kind, StandIn) or issubclass(cls, StandIn)
-    return _by_name(value, tree, names) if stands_in else None
+            return _fields_by_name(value, tree, names)
+        children, found_context = pytree.SUPPORTED_NODES[kind].flatten_fn(value)
+        # A class that was imported after the load has a context that could not be decoded then.
+        expected_context = context if kind is cls else node_type(tree).context
+        return children if found_context == expected_context else None
+
+    return split
 
 
-def _by_name(value: Any, tree: Tree, names: list[str | int]) -> list[Any] | None:
-    """Without the class, any dict or object with its fields will do."""
+def _fields_by_name(value: Any, tree: Tree, names: list[str | int]) -> list[Any] | None:
+    """Without the real class, any dict or object will do that has these fields and no others."""
     try:
         if isinstance(value, dict):
-            extra = [dict.__getitem__(value, key) for key in value if key not in names]
+            others = [dict.__getitem__(value, key) for key in value if key not in names]
         else:
-            extra = [getattr(value, name, None) for name in tree.absent]
-        return None if any(v is not None for v in extra) else [field(value, name) for name in names]
+            others = [getattr(value, name, None) for name in tree.absent]
+        if any(other is not None for other in others):
+            return None
+        return [field(value, name) for name in names]
     except (AttributeError, LookupError, TypeError):
         return None
 
 
 def builder(tree: Tree) -> Build:
+    """A function that builds a value of this structure from its leaves."""
     if tree.kind == "leaf":
         return next
-    parts = [builder(child) for child in tree.children]
-    make = _maker(tree)
-    return lambda flat: make([part(flat) for part in parts])
+    child_builders = [builder(child) for child in tree.children]
+    construct = _constructor(tree)
+    return lambda flat: construct([build_child(flat) for build_child in child_builders])
 
 
-def _maker(tree: Tree) -> Callable[[list[Any]], Any]:
+def _constructor(tree: Tree) -> Callable[[list[Any]], Any]:
+    """A function that makes this container from a list of its children."""
     cls, context = node_type(tree)
     if tree.kind in ("tuple", "list", "size"):
         return cls  # type: ignore[no-any-return]
     if tree.kind == "namedtuple":
-        return lambda items: context(*items)
+        # The context of a namedtuple is its class.
+        return lambda children: context(*children)
     unflatten = pytree.SUPPORTED_NODES[cls].unflatten_fn
-    return lambda items: unflatten(items, context)
+    return lambda children: unflatten(children, context)
