@@ -1,5 +1,6 @@
-"""The values that a node can be given. A bare string names a value in the graph."""
+"""The arguments that a node can be given. A bare string names a value in the graph."""
 
+import math
 import struct
 from collections.abc import Callable, Iterator
 from typing import Literal, Union
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from torchcask.errors import InvalidError
 
 # fmt: off
+# The bytes in one element of each dtype.
 ITEM_SIZES: dict[str, int] = {
     **dict.fromkeys((
         "bool", "int8", "uint8", "qint8", "quint8", "quint4x2", "quint2x4",
@@ -30,11 +32,11 @@ OptionName = Literal[
 
 
 class Row(Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
-    """Stored as an array of its fields. For what a file holds many of."""
+    """A struct that is stored as an array of its fields, because a file holds many of its kind."""
 
 
 class Section(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Stored as an object with named fields."""
+    """A struct that is stored as an object with named fields."""
 
 
 class Float(Row, frozen=True, tag="float"):
@@ -71,7 +73,7 @@ class Dots(Row, frozen=True, tag="..."):
 
 
 class OperatorRef(Row, frozen=True, tag="operator"):
-    """An operator that is passed to a higher-order one, by its place in the program's table."""
+    """An operator that is passed to a higher-order one, by its row in the program's table."""
 
     index: int
 
@@ -84,6 +86,8 @@ class Global(Row, frozen=True, tag="global"):
 
 
 class Member(Row, frozen=True, tag="enum"):
+    """A member of an enum."""
+
     enum: Global
     name: str
     value: int | Text | None = None  # if the member is itself an integer or a string
@@ -106,7 +110,7 @@ class Slice(Row, frozen=True, tag="slice"):
 
 
 class Dict(Row, frozen=True, tag="dict"):
-    """Keys and values, alternating."""
+    """A dict, whose `items` are its keys and values, alternating."""
 
     items: "tuple[Argument, ...]"
 
@@ -131,15 +135,19 @@ _DOUBLE = struct.Struct(">d")
 
 
 def encode_float(value: float) -> Float:
-    if value != value and (bits := _DOUBLE.pack(value)) != _DOUBLE.pack(float("nan")):
-        return Float(f"nan:{bits.hex()}")
+    if math.isnan(value):
+        bits = _DOUBLE.pack(value)
+        # Every NaN prints as `nan`, which would lose its sign and its payload.
+        if bits != _DOUBLE.pack(float("nan")):
+            return Float(f"nan:{bits.hex()}")
     return Float(repr(float(value)))
 
 
 def decode_float(value: Float) -> float:
     try:
         if value.text.startswith("nan:"):
-            return float(_DOUBLE.unpack(bytes.fromhex(value.text[4:]))[0])
+            bits = bytes.fromhex(value.text.removeprefix("nan:"))
+            return float(_DOUBLE.unpack(bits)[0])
         return float(value.text)
     except (ValueError, struct.error):
         raise InvalidError(f"{value.text[:40]!r} is not a float") from None
@@ -155,14 +163,17 @@ def leaves(argument: Argument) -> Iterator[Argument]:
 
 
 def map_leaves(argument: Argument, change: Callable[[Argument], Argument]) -> Argument:
+    """The argument with `change` applied to everything in it that is not a container."""
     if isinstance(argument, CONTAINERS):
-        return replace(argument, items=tuple(map_leaves(item, change) for item in argument.items))
+        items = tuple(map_leaves(item, change) for item in argument.items)
+        return replace(argument, items=items)
     return change(argument)
 
 
 def spell_argument(argument: Argument) -> str:
     """The argument in Python's notation."""
-    items = list(map(spell_argument, argument.items)) if isinstance(argument, CONTAINERS) else []
+    if isinstance(argument, CONTAINERS):
+        return _spell_container(argument)
     match argument:
         case Float():
             return repr(decode_float(argument))
@@ -180,14 +191,24 @@ def spell_argument(argument: Argument) -> str:
             return name
         case Member(enum, name):
             return f"{enum.name}.{name}"
+    return str(argument)
+
+
+def _spell_container(container: List | Tuple | Size | Slice | Dict | Settings) -> str:
+    items = [spell_argument(item) for item in container.items]
+    match container:
         case List():
             return f"[{', '.join(items)}]"
+        case Tuple() | Size() if len(items) == 1:
+            return f"({items[0]},)"
         case Tuple() | Size():
-            return f"({', '.join(items)}{',' * (len(items) == 1)})"
+            return f"({', '.join(items)})"
         case Slice():
             return f"slice({', '.join(items)})"
         case Dict():
-            return f"{{{', '.join(map('{}: {}'.format, items[::2], items[1::2]))}}}"
+            pairs = zip(items[::2], items[1::2], strict=False)
+            entries = [f"{key}: {value}" for key, value in pairs]
+            return "{" + ", ".join(entries) + "}"
         case Settings(cls, names):
-            return f"{cls.name}({', '.join(map('{}={}'.format, names, items))})"
-    return str(argument)
+            fields = [f"{name}={item}" for name, item in zip(names, items, strict=False)]
+            return f"{cls.name}({', '.join(fields)})"

@@ -7,6 +7,8 @@ from torchcask.schema.program import Convention, Type
 
 
 class Symbol(Row, frozen=True):
+    """A symbolic size or number. Both bounds are included, and None is unbounded."""
+
     kind: Literal["int", "float"]
     sign: Literal["positive", "nonnegative", "any"]
     lower: int | Float | None
@@ -16,7 +18,7 @@ class Symbol(Row, frozen=True):
 
 
 class ModuleFrame(Row, frozen=True):
-    """The innermost entry of a stack of modules. `parent` is an earlier row."""
+    """The innermost entry of an `nn_module_stack`. `parent` is the row of the entry around it."""
 
     parent: int | None
     key: str
@@ -25,10 +27,10 @@ class ModuleFrame(Row, frozen=True):
 
 
 class SourceFrame(Row, frozen=True):
-    """The innermost entry of a stack of source places. `parent` is an earlier row."""
+    """The innermost source location of a stack trace. `parent` is the row of its caller."""
 
     parent: int | None
-    file: str  # from its import root
+    file: str  # a path from its import root
     line: int
     function: str
 
@@ -45,7 +47,7 @@ NO_MODULE = -1
 
 
 class Note(Row, frozen=True):
-    """What is known of one value. The integers are rows of the tables in `Details`."""
+    """The metadata of one FX node. The integers are rows of the tables in `Details`."""
 
     type: int | None = None
     module: int | None = None
@@ -57,12 +59,16 @@ class Note(Row, frozen=True):
 
 
 class GraphNotes(Section, frozen=True):
+    """The metadata of one graph's nodes, and in `meta` that of its graph module."""
+
     notes: tuple[Note, ...]  # for each input, each node, and then the output
     output_name: str = "output"
     meta: dict[str, Argument] = {}
 
 
 class ModuleCall(Row, frozen=True):
+    """A submodule, with its calling convention if export was asked to preserve that."""
+
     path: str
     convention: Convention | None = None
 

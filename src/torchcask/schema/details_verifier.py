@@ -7,7 +7,7 @@ from msgspec.structs import astuple
 
 from torchcask.limits import MAX_PATH_DEPTH, MAX_TEXT_LENGTH, check_limit
 from torchcask.schema.arguments import List
-from torchcask.schema.details import NO_MODULE, Details, ModuleFrame, SourceFrame
+from torchcask.schema.details import NO_MODULE, Details, ModuleFrame, Note, SourceFrame
 from torchcask.schema.expressions import terms
 from torchcask.schema.program import Program
 from torchcask.schema.verifier import (
@@ -19,7 +19,8 @@ from torchcask.schema.verifier import (
 )
 
 _SYMBOL = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
-_FRAME_OVERHEAD = 32  # the words around a frame's fields
+# The characters that a printed frame has besides its fields, such as `File` and `line`.
+_FRAME_OVERHEAD = 32
 
 
 def verify_details(details: Details, program: Program) -> None:
@@ -33,25 +34,29 @@ def verify_details(details: Details, program: Program) -> None:
         require(len(described.notes) == count, "the details describe other nodes")
         verify_argument(List(tuple(described.meta.values())))
         for note in described.notes:
-            verify_index(note.type, details.types, "type")
-            verify_index(note.source, details.sources, "source place")
-            if note.module != NO_MODULE:
-                verify_index(note.module, details.modules, "module")
-            if note.meta:
-                verify_argument(List(tuple(note.meta.values())))
-            if note.binds:
-                require(note.binds.keys() <= details.symbols.keys(), "a node binds no known symbol")
+            _verify_note(note, details)
     for call in details.module_calls:
         if call.convention:
             verify_convention(call.convention)
+
+
+def _verify_note(note: Note, details: Details) -> None:
+    verify_index(note.type, details.types, "type")
+    verify_index(note.source, details.sources, "source place")
+    if note.module != NO_MODULE:
+        verify_index(note.module, details.modules, "module")
+    if note.meta:
+        verify_argument(List(tuple(note.meta.values())))
+    if note.binds:
+        require(note.binds.keys() <= details.symbols.keys(), "a node binds no known symbol")
 
 
 def _verify_symbols(details: Details, program: Program) -> None:
     for name, symbol in details.symbols.items():
         require(_SYMBOL.fullmatch(name), f"{name[:80]!r} is not the name of a symbol")
         verify_argument(List((symbol.lower, symbol.upper, symbol.hint)))
-        is_countable = not isinstance(symbol.hint, int) or abs(symbol.hint) < 2**64
-        require(is_countable, f"the symbol {name!r} has an impossible value")
+        if isinstance(symbol.hint, int):
+            require(abs(symbol.hint) < 2**64, f"the symbol {name!r} has an impossible value")
     expressions = [each.expression for each in program.ranges]
     for value in details.types:
         expressions += verify_type(value)
@@ -62,12 +67,17 @@ def _verify_symbols(details: Details, program: Program) -> None:
 
 
 def _verify_stacks(frames: Sequence[ModuleFrame | SourceFrame]) -> None:
+    """Stacks share their outer frames, so a small table can stand for a great deal of text."""
     depths: list[int] = []
-    lengths: list[int] = []  # of each stack, written out
+    printed_lengths: list[int] = []
     for index, frame in enumerate(frames):
         verify_index(frame.parent, index, "earlier frame")
-        depths.append(0 if frame.parent is None else depths[frame.parent] + 1)
-        check_limit("the depth of a stack", depths[-1], MAX_PATH_DEPTH)
-        own = sum(len(str(field)) for field in astuple(frame)) + _FRAME_OVERHEAD
-        lengths.append(own if frame.parent is None else own + lengths[frame.parent])
-    check_limit("the length of the stacks", sum(lengths), MAX_TEXT_LENGTH)
+        depth = 0
+        length = _FRAME_OVERHEAD + sum(len(str(field)) for field in astuple(frame))
+        if frame.parent is not None:
+            depth = depths[frame.parent] + 1
+            length += printed_lengths[frame.parent]
+        check_limit("the depth of a stack", depth, MAX_PATH_DEPTH)
+        depths.append(depth)
+        printed_lengths.append(length)
+    check_limit("the length of the stacks", sum(printed_lengths), MAX_TEXT_LENGTH)

@@ -1,4 +1,8 @@
-"""The rules for an expression. sympy multiplies one out, so they bound what it would become."""
+"""The rules for a shape expression or a guard.
+
+sympy expands products and powers, so a short expression can take very long to work out. The
+limits therefore apply to estimates of its expanded form too.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +13,16 @@ from torchcask.limits import MAX_EXPRESSION_SIZE, MAX_INTEGER_BITS, MAX_NESTING,
 from torchcask.schema.arguments import Float, decode_float
 from torchcask.schema.expressions import FUNCTIONS, Call, Expression
 
+# Estimates stop growing at this many bits, which is far past every limit.
+_CAP_BITS = 62
+
 
 class _Measure(NamedTuple):
-    size: int = 1  # calls, symbols and numbers, as it is stored
-    summands: int = 1  # once it is multiplied out
-    bits: float = 0  # the logarithm of a bound on its numbers, where every symbol is 1
+    """How large an expression is."""
+
+    size: int = 1  # the number of its calls, symbols and numbers, as it is stored
+    summands: int = 1  # the number of its terms, once it is expanded
+    bits: float = 0  # the logarithm of a bound on its value, where every symbol is 1
 
 
 def verify_expression(expression: Expression) -> None:
@@ -23,13 +32,11 @@ def verify_expression(expression: Expression) -> None:
 
 def _measure(expression: Expression, depth: int) -> _Measure:
     if not isinstance(expression, Call):
-        number = decode_float(expression) if isinstance(expression, Float) else expression
-        is_counted = isinstance(number, int | float) and 0 < abs(number) < math.inf
-        return _Measure(bits=abs(math.log2(abs(number))) if is_counted else 0)  # type: ignore[arg-type]
+        return _Measure(bits=_leaf_bits(expression))
     check_limit("the nesting of an expression", depth, MAX_NESTING)
     name = expression.function
     count = len(expression.args)
-    if name not in FUNCTIONS or not count or FUNCTIONS[name][0] not in (None, count):
+    if not _takes(name, count):
         raise InvalidError(f"an expression calls {name[:40]!r} with {count} arguments")
     parts = [_measure(arg, depth + 1) for arg in expression.args]
     size = 1 + sum(part.size for part in parts)
@@ -41,12 +48,28 @@ def _measure(expression: Expression, depth: int) -> _Measure:
     return _Measure(size, summands, bits)
 
 
+def _takes(function: str, count: int) -> bool:
+    """Whether there is such a function, and it takes `count` arguments."""
+    if function not in FUNCTIONS or count == 0:
+        return False
+    return FUNCTIONS[function].arity in (None, count)
+
+
+def _leaf_bits(leaf: Expression) -> float:
+    number = decode_float(leaf) if isinstance(leaf, Float) else leaf
+    if isinstance(number, int | float) and 0 < abs(number) < math.inf:
+        # A tiny number counts like a huge one, since it may be a divisor.
+        return abs(math.log2(abs(number)))
+    return 0
+
+
 def _magnitude(bits: float) -> int:
-    """Any exponent near the cap is far past the limits."""
-    return round(2 ** min(bits, 62))
+    """The number whose logarithm is `bits`."""
+    return round(2 ** min(bits, _CAP_BITS))
 
 
 def _bits(function: str, args: Sequence[float]) -> float:
+    """Estimates the bits in a function's result from the bits in its arguments."""
     largest = max(args)
     match function:
         case "add" | "sub":
@@ -55,8 +78,9 @@ def _bits(function: str, args: Sequence[float]) -> float:
             return sum(args)
         case "pow" | "natural_pow" | "float_pow":
             # A symbol to a high power is large too, once it has a value.
-            check_limit("an exponent", _magnitude(args[1]), MAX_INTEGER_BITS)
-            return args[0] * _magnitude(args[1])
+            exponent = _magnitude(args[1])
+            check_limit("an exponent", exponent, MAX_INTEGER_BITS)
+            return args[0] * exponent
         case "lshift":
             return args[0] + _magnitude(args[1])
         case "exp" | "cosh" | "sinh":
@@ -69,12 +93,16 @@ def _bits(function: str, args: Sequence[float]) -> float:
 
 
 def _summands(function: str, args: Sequence[_Measure]) -> int:
+    """Estimates the number of terms that a call expands to."""
     match function:
         case "add" | "sub":
             return sum(arg.summands for arg in args)
         case "mul":
-            return min(math.prod(arg.summands for arg in args), 2**62)
+            count = math.prod(arg.summands for arg in args)
+            return min(count, 1 << _CAP_BITS)
         case "pow" | "natural_pow":
-            power = _magnitude(args[1].bits)
-            return min(math.comb(args[0].summands + power - 1, power), 2**62)
+            base, exponent = args
+            power = _magnitude(exponent.bits)
+            count = math.comb(base.summands + power - 1, power)
+            return min(count, 1 << _CAP_BITS)
     return 1

@@ -33,6 +33,8 @@ class TensorType(Row, frozen=True, tag="tensor"):
 
 
 class SubclassType(Row, frozen=True, tag="subclass"):
+    """A tensor subclass, with the inner tensors and the context that it flattens to."""
+
     outer: TensorType
     cls: Global
     names: tuple[str, ...]
@@ -58,9 +60,12 @@ Type = Union[TensorType, SubclassType, SymbolicType, ConstantType, SequenceType]
 
 
 def tensor_type(value: Type | None) -> TensorType | None:
-    """The type as a tensor's, if it is one."""
-    value = value.outer if isinstance(value, SubclassType) else value
-    return value if isinstance(value, TensorType) else None
+    """The type of a tensor, or the outer type of a tensor subclass. None for anything else."""
+    if isinstance(value, SubclassType):
+        return value.outer
+    if isinstance(value, TensorType):
+        return value
+    return None
 
 
 # The structure of inputs and outputs
@@ -72,7 +77,7 @@ TreeKind = Literal[
 
 
 class Tree(Section, frozen=True):
-    """How flat values nest in containers."""
+    """The structure of a pytree: how flat values nest in containers."""
 
     kind: TreeKind = "leaf"
     children: "tuple[Tree, ...]" = ()
@@ -85,28 +90,35 @@ class Tree(Section, frozen=True):
     def steps(self) -> list[str]:
         """How each child is reached from this container, in Python's notation."""
         keys: Sequence[Argument] = self.keys or range(len(self.children))
-        dotted = "dict" not in self.kind
-        return [
-            f".{key.text}"
-            if dotted and isinstance(key, Text) and key.text.isidentifier()
-            else f"[{spell_argument(key)}]"
-            for key in keys
-        ]
+        has_attributes = "dict" not in self.kind
+        steps = []
+        for key in keys:
+            if has_attributes and isinstance(key, Text) and key.text.isidentifier():
+                steps.append(f".{key.text}")
+            else:
+                steps.append(f"[{spell_argument(key)}]")
+        return steps
 
     def leaf_paths(self, path: str) -> list[str]:
-        pairs = zip(self.children, self.steps(), strict=True)
-        found = [leaf for child, step in pairs for leaf in child.leaf_paths(path + step)]
-        return [path] if self.kind == "leaf" else found
+        """The path to each leaf, such as `x['mask'][0]`, given the `path` to this container."""
+        if self.kind == "leaf":
+            return [path]
+        paths = []
+        for child, step in zip(self.children, self.steps(), strict=True):
+            paths += child.leaf_paths(path + step)
+        return paths
 
     def count_leaves(self) -> int:
-        return 1 if self.kind == "leaf" else sum(child.count_leaves() for child in self.children)
+        if self.kind == "leaf":
+            return 1
+        return sum(child.count_leaves() for child in self.children)
 
 
 # Graphs
 
 
 class Operator(Row, frozen=True):
-    """`namespace::name[.overload]`, with its schema when it was saved, if it has one."""
+    """An operator's name, `namespace::name[.overload]`, and the schema that it was saved with."""
 
     name: str
     schema: str | None = None
@@ -121,27 +133,34 @@ FETCH = -1
 
 
 class Node(Row, frozen=True):
+    """A call of one row of the program's `operators`. Its result has the node's name."""
+
     name: str
     operator: int
     args: tuple[Argument, ...] = ()
     kwargs: dict[str, Argument] | None = None
 
     def arguments(self) -> tuple[Argument, ...]:
-        return (*self.args, *self.kwargs.values()) if self.kwargs else self.args
+        """The positional arguments, and then the values of the keyword arguments."""
+        if self.kwargs:
+            return (*self.args, *self.kwargs.values())
+        return self.args
 
 
 class Embedded(Section, frozen=True, tag="tensor"):
+    """A graph attribute that is a tensor. It is stored as the weight of this name."""
+
     weight: str
 
 
 class Structure(Section, frozen=True, tag="structure"):
-    """A tree, as `flat_apply` takes it."""
+    """A graph attribute that is the structure of a pytree, which `flat_apply` takes."""
 
     tree: Tree
 
 
 class Function(Section, frozen=True, tag="function"):
-    """An operator, as `flat_apply` takes it."""
+    """A graph attribute that is an operator, which `flat_apply` calls."""
 
     operator: int
 
@@ -153,19 +172,29 @@ class Graph(Section, frozen=True, tag="graph"):
     attributes: "dict[str, Graph | Embedded | Structure | Function]" = {}
 
     def walk(self, path: str = "") -> "Iterator[tuple[str, Graph]]":
-        """This graph and all inside it, with their paths. By name, as JSON's keys have no order."""
+        """This graph and all subgraphs, depth first, each with its attribute path."""
         yield path, self
+        # Sorted, because the keys of a JSON object have no order.
         for name in sorted(self.attributes):
-            if isinstance(attribute := self.attributes[name], Graph):
+            attribute = self.attributes[name]
+            if isinstance(attribute, Graph):
                 yield from attribute.walk(f"{path}.{name}" if path else name)
 
     def map_nodes(self, change: Callable[[Node], Node]) -> "Graph":
-        """This graph with each node changed, also those of the graphs inside it."""
-        attributes = {
-            name: attribute.map_nodes(change) if isinstance(attribute, Graph) else attribute
-            for name, attribute in self.attributes.items()
-        }
-        return Graph(self.inputs, tuple(map(change, self.nodes)), self.output, attributes)
+        """This graph with `change` applied to each node, also to those of its subgraphs."""
+        attributes = dict(self.attributes)
+        for name, attribute in self.attributes.items():
+            if isinstance(attribute, Graph):
+                attributes[name] = attribute.map_nodes(change)
+        return Graph(
+            inputs=self.inputs,
+            nodes=tuple(map(change, self.nodes)),
+            output=self.output,
+            attributes=attributes,
+        )
+
+
+GraphAttribute = Graph | Embedded | Structure | Function
 
 
 # The signature
@@ -180,9 +209,11 @@ class Port(Row, frozen=True):
 
 
 class Input(Row, frozen=True):
+    """One of the graph's inputs. The role `transient` is that of a non-persistent buffer."""
+
     role: Literal["user", "parameter", "buffer", "transient", "constant", "token"]
     port: Port
-    target: str | None = None  # the weight
+    target: str | None = None  # the name of the weight that feeds it
     type: Type | None = None  # of a user's input
     persistent: bool | None = None  # strict export leaves it on a constant, where it does nothing
 
@@ -221,10 +252,12 @@ class Convention(Section, frozen=True):
     def parameters(self) -> list[tuple[str, Tree]]:
         """Each argument's name and structure: the positional ones, then the keyword ones."""
         positional, keywords = self.inputs.children
-        known = (self.parameter_names or ())[: len(positional.children)]
-        names = [*known, *(f"arg_{at}" for at in range(len(known), len(positional.children)))]
+        count = len(positional.children)
+        names = list(self.parameter_names or ())[:count]
+        names += [f"arg_{index}" for index in range(len(names), count)]
         names += [key.text for key in keywords.keys if isinstance(key, Text)]
-        return list(zip(names, (*positional.children, *keywords.children), strict=True))
+        trees = (*positional.children, *keywords.children)
+        return list(zip(names, trees, strict=True))
 
 
 class Range(Row, frozen=True):
@@ -250,12 +283,20 @@ class Program(Section, frozen=True):
         return [each for each in self.inputs if each.role == "user"]
 
     def nodes(self) -> Iterator[Node]:
-        """Those of the graphs inside too."""
-        return (node for _, graph in self.graph.walk() for node in graph.nodes)
+        """The nodes of the graph and of all its subgraphs."""
+        for _, graph in self.graph.walk():
+            yield from graph.nodes
 
     def devices(self) -> set[str]:
-        """Those that the graph names, or that its inputs were on."""
-        found = (leaf for node in self.nodes() for arg in node.arguments() for leaf in leaves(arg))
-        inputs = (tensor_type(each.type) for each in self.inputs)
-        named = {leaf.name for leaf in found if isinstance(leaf, Device)}
-        return named | {tensor.device for tensor in inputs if tensor}
+        """The devices that the nodes name, or that the example inputs were on."""
+        devices = set()
+        for node in self.nodes():
+            for argument in node.arguments():
+                for leaf in leaves(argument):
+                    if isinstance(leaf, Device):
+                        devices.add(leaf.name)
+        for each in self.inputs:
+            tensor = tensor_type(each.type)
+            if tensor is not None:
+                devices.add(tensor.device)
+        return devices

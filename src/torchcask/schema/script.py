@@ -6,7 +6,7 @@ an object (`object:0`) or a member of an enum (`member:5.MAX`, after the enum's 
 
 import itertools
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torchcask.schema.arguments import Argument, Device, Row, Section, leaves
 from torchcask.schema.program import Operator
@@ -19,27 +19,69 @@ Kind = Literal[
     "AnyTuple", "AnyEnum", "AnyClass",
 ]
 # fmt: on
+# The kinds of type that are declared with a name.
 NAMED = ("NamedTuple", "Enum", "Class", "Module", "Interface", "ModuleInterface")
 # The statements whose one block is a graph of its own, which sees no value from outside.
 SUBGRAPH_CALLS = ("prim::fork", "prim::awaitable")
+_MAX_REFERENCE_DIGITS = 9
+_MAX_SPELLED_WORDS = 400
+
+
+class Reference(NamedTuple):
+    """What a bare string among a script's arguments refers to. `str` gives that string."""
+
+    kind: Literal["tensor", "object", "member"]
+    number: int  # a row of the manifest's tensors, of `Script.objects`, or of `Script.types`
+    member: str = ""  # the name of the enum's member
+
+    def __str__(self) -> str:
+        if self.kind == "member":
+            return f"member:{self.number}.{self.member}"
+        return f"{self.kind}:{self.number}"
+
+
+def parse_reference(argument: object) -> Reference | None:
+    """Reads `tensor:3`, `object:0` or `member:5.MAX`. Any other argument gives None.
+
+    Whether the row exists is for the verifier to say.
+    """
+    if not isinstance(argument, str):
+        return None
+    kind, _, rest = argument.partition(":")
+    digits, dot, member = rest.partition(".")
+    if not (digits.isascii() and digits.isdigit()) or len(digits) > _MAX_REFERENCE_DIGITS:
+        return None
+    match kind:
+        case "tensor" | "object" if not dot:
+            return Reference(kind, int(digits))
+        case "member":
+            return Reference(kind, int(digits), member)
+    return None
 
 
 class Statement(Row, frozen=True):
-    """Values are numbered through a method: a block's inputs; a node's outputs, then its blocks."""
+    """One of TorchScript's nodes, such as `prim::If`.
+
+    Values are numbered through a method, from 0 for `self`: first a block's inputs, and then for
+    each statement its outputs and the values of its blocks.
+    """
 
     operator: int
-    inputs: tuple[int, ...]  # values
-    outputs: tuple[int, ...]  # their types
+    inputs: tuple[int, ...]  # the numbers of the values that it takes
+    outputs: tuple[int, ...]  # the types of the values that it defines
     attributes: dict[str, Argument] | None = None
     blocks: "tuple[Block, ...]" = ()
 
 
 class Block(Row, frozen=True):
-    inputs: tuple[int, ...]  # their types
+    """The body of a method, of a branch or of a loop."""
+
+    inputs: tuple[int, ...]  # the types of the values that it defines on entry
     statements: tuple[Statement, ...]
-    outputs: tuple[int, ...]  # values
+    outputs: tuple[int, ...]  # the numbers of the values that it returns
 
     def walk(self) -> Iterator[Statement]:
+        """Every statement, with those of the inner blocks."""
         for statement in self.statements:
             yield statement
             for block in statement.blocks:
@@ -58,7 +100,7 @@ class Block(Row, frozen=True):
 class Parameter(Row, frozen=True):
     name: str
     type: int
-    default: tuple[Argument] | None = None
+    default: tuple[Argument] | None = None  # in a tuple, since a default may itself be None
     keyword_only: bool = False
     length: int | None = None  # of a list for which one number may stand
 
@@ -77,7 +119,7 @@ class Field(Row, frozen=True):
 
 
 class ScriptType(Section, frozen=True):
-    """`items` and `fields` refer to earlier rows of the table; methods, to any."""
+    """A row of `Script.types`. `items` and `fields` refer to earlier rows, and methods to any."""
 
     kind: Kind
     items: tuple[int, ...] = ()  # of a container; the type of an enum's values
@@ -88,8 +130,18 @@ class ScriptType(Section, frozen=True):
 
 
 class Object(Row, frozen=True):
+    """A module, or an instance of a scripted class."""
+
     type: int
     values: tuple[Argument, ...]  # one for each field. Objects among them are earlier ones.
+
+
+class MethodBody(NamedTuple):
+    """A method that has a body, and the type that it belongs to."""
+
+    owner: ScriptType
+    method: Method
+    body: Block
 
 
 class Script(Section, frozen=True):
@@ -101,36 +153,54 @@ class Script(Section, frozen=True):
 
     @property
     def root(self) -> ScriptType:
+        """The type of the outermost module."""
         return self.types[self.objects[-1].type]
 
-    def bodies(self) -> Iterator[tuple[ScriptType, Method, Block]]:
-        return ((t, m, m.body) for t in self.types for m in t.methods if m.body)
+    def bodies(self) -> Iterator[MethodBody]:
+        for owner in self.types:
+            for method in owner.methods:
+                if method.body:
+                    yield MethodBody(owner, method, method.body)
 
     def devices(self) -> set[str]:
-        """Those that its constants and attributes name."""
-        values = [value for each in self.objects for value in each.values]
-        values += [
-            p.default[0] for t in self.types for m in t.methods for p in m.parameters if p.default
-        ]
+        """The devices that attributes, default values and constants name."""
+        devices = set()
+        for argument in self._arguments():
+            for leaf in leaves(argument):
+                if isinstance(leaf, Device):
+                    devices.add(leaf.name)
+        return devices
+
+    def _arguments(self) -> Iterator[Argument]:
+        for each in self.objects:
+            yield from each.values
+        for owner in self.types:
+            for method in owner.methods:
+                for parameter in method.parameters:
+                    yield from parameter.default or ()
         for _, _, body in self.bodies():
-            values += [v for each in body.walk() for v in (each.attributes or {}).values()]
-        return {leaf.name for value in values for leaf in leaves(value) if isinstance(leaf, Device)}
+            for statement in body.walk():
+                if statement.attributes:
+                    yield from statement.attributes.values()
 
     def spell(self, index: int) -> str:
         """A type as Python annotates it, cut short if it has hundreds of parts."""
-        return "".join(itertools.islice(self._words(index), 400))
+        return "".join(itertools.islice(self._words(index), _MAX_SPELLED_WORDS))
 
     def _words(self, index: int) -> Iterator[str]:
-        found = self.types[index]
-        if found.kind in NAMED:
-            yield found.name.rpartition(".")[2]
+        stored = self.types[index]
+        if stored.kind in NAMED:
+            yield stored.name.rpartition(".")[2]
             return
-        yield found.kind
-        for at, item in enumerate(found.items):
-            yield ", " if at else "["
+        yield stored.kind
+        if not stored.items:
+            return
+        yield "["
+        for position, item in enumerate(stored.items):
+            if position > 0:
+                yield ", "
             yield from self._words(item)
-        if found.items:
-            yield "]"
+        yield "]"
 
 
 class TensorShape(Row, frozen=True, tag="tensor"):
@@ -150,6 +220,11 @@ class ItemShapes(Row, frozen=True, tag="items"):
 
 
 class Shapes(Section, frozen=True):
+    """The shapes that tracing recorded.
+
+    `methods` has an entry for each of `Script.bodies`, which gives each value's row of `shapes` or
+    None. The entry is empty if no value of that method has a shape.
+    """
+
     shapes: tuple[TensorShape | ItemShapes, ...]
-    # For each of `Script.bodies`, each value's row; or nothing if none has one.
     methods: tuple[tuple[int | None, ...], ...]

@@ -14,8 +14,13 @@ class Table(Generic[T]):
         self._numbers: dict[Hashable, int] = {}
 
     def add(self, row: T, key: Hashable = None) -> int:
-        """`key` tells rows apart where equality would not, as with 1 and True."""
-        number = self._numbers.setdefault(row if key is None else key, len(self.rows))
+        """Returns the row's number, and appends the row if it is new.
+
+        `key` tells rows apart where equality would not, as with 1 and True.
+        """
+        if key is None:
+            key = row
+        number = self._numbers.setdefault(key, len(self.rows))
         if number == len(self.rows):
             self.rows.append(row)
         return number

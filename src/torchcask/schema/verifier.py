@@ -14,7 +14,13 @@ from torchcask.schema.expression_verifier import verify_expression
 from torchcask.schema.expressions import Expression, Probe, terms
 from torchcask.schema.signatures import misfit, parse_signature
 
-_BARE = frozenset((int, bool, type(None), a.Text, a.Option))  # arguments with nothing to check
+# The kinds of argument that have nothing to check.
+_ALWAYS_VALID = frozenset((int, bool, type(None), a.Text, a.Option))
+_KEYED_TREES = ("dict", "ordered_dict", "default_dict", "namedtuple")
+
+# All about a call that decides whether it fits its operator's schema: the operator, the kind of
+# each argument, and the names of the keyword arguments.
+_CallKey = tuple[object, ...]
 
 
 def require(condition: object, fault: str) -> None:
@@ -23,7 +29,11 @@ def require(condition: object, fault: str) -> None:
 
 
 def verify_index(index: int | None, table: Sized | int, what: str) -> None:
-    if index is not None and not 0 <= index < (table if isinstance(table, int) else len(table)):
+    """Checks that `index` is None or a row of `table`, which may be given by its length."""
+    if index is None:
+        return
+    count = table if isinstance(table, int) else len(table)
+    if not 0 <= index < count:
         raise InvalidError(f"there is no {what} number {index}")
 
 
@@ -33,15 +43,14 @@ def verify_dtype(name: str) -> None:
 
 
 def verify_device(name: str) -> None:
-    require(
-        name == "cpu" or re.fullmatch(r"[a-z_]{1,32}(:[0-9]{1,3})?", name),
-        f"{name[:40]!r} is not a device",
-    )
+    if name != "cpu" and not re.fullmatch(r"[a-z_]{1,32}(:[0-9]{1,3})?", name):
+        raise InvalidError(f"{name[:40]!r} is not a device")
 
 
 def verify_path(name: str, what: str) -> None:
-    """Checks a dotted name."""
-    if len(name) > limits.MAX_PATH_DEPTH:  # a shorter one is within both limits
+    """Checks an attribute path, such as `encoder.layer.0.weight`."""
+    # Nearly every name is too short to be past either limit.
+    if len(name) > limits.MAX_PATH_DEPTH:
         check_limit(f"the length of the name of a {what}", len(name), limits.MAX_NAME_LENGTH)
         check_limit(f"the depth of the name of a {what}", name.count("."), limits.MAX_PATH_DEPTH)
     if ".." in f".{name}.":
@@ -54,6 +63,7 @@ def verify_path(name: str, what: str) -> None:
 def verify_argument(
     argument: Any, defined: Container[str] = (), operators: int = 0, depth: int = 0
 ) -> None:
+    """Checks an argument, which may name the `defined` values and as many `operators`."""
     kind = type(argument)
     if kind is str:
         if argument not in defined:
@@ -61,10 +71,12 @@ def verify_argument(
     elif kind in a.CONTAINER_TYPES:
         check_limit("the nesting of an argument", depth, MAX_NESTING)
         count = len(argument.items)
-        if (kind is a.Dict and count % 2) or (kind is a.Settings and count != len(argument.names)):
+        lacks_value = kind is a.Dict and count % 2 != 0
+        lacks_field = kind is a.Settings and count != len(argument.names)
+        if lacks_value or lacks_field:
             raise InvalidError("a key or a field has no value")
         for item in argument.items:
-            if type(item) not in _BARE:
+            if type(item) not in _ALWAYS_VALID:
                 verify_argument(item, defined, operators, depth + 1)
     elif kind is a.Float:
         a.decode_float(argument)
@@ -89,17 +101,20 @@ def verify_type(value: p.Type, depth: int = 0) -> list[Expression]:
             check_limit("the rank of a tensor", len(value.shape), limits.MAX_RANK)
             require(len(value.shape) == len(value.stride), "a type's shape and strides differ")
             found = [*value.shape, *value.stride, value.offset]
+            verify_shapes(found)
         case p.SymbolicType():
             found = [value.expression]
+            verify_shapes(found)
         case p.ConstantType():
             verify_argument(value.value)
         case p.SubclassType():
             verify_argument(value.context)
             require(len(value.names) == len(value.items), "a subclass's parts lack names")
-            return [e for item in (value.outer, *value.items) for e in verify_type(item, depth + 1)]
+            for item in (value.outer, *value.items):
+                found += verify_type(item, depth + 1)
         case p.SequenceType():
-            return [e for item in value.items for e in verify_type(item, depth + 1)]
-    verify_shapes(found)
+            for item in value.items:
+                found += verify_type(item, depth + 1)
     return found
 
 
@@ -114,16 +129,24 @@ def verify_tree(tree: p.Tree, depth: int = 0) -> None:
     check_limit("the nesting of inputs or outputs", depth, MAX_NESTING)
     for argument in (*tree.keys, tree.context):
         verify_argument(argument)
-    keyed = tree.kind in ("dict", "ordered_dict", "default_dict", "namedtuple")
-    counts = (len(tree.children), 0) if tree.kind == "class" else (len(tree.children) * keyed,)
-    require(len(tree.keys) in counts, f"a {tree.kind} has not one key for each item")
+    require(_has_right_key_count(tree), f"a {tree.kind} has not one key for each item")
     require(len(set(tree.keys)) == len(tree.keys), f"a {tree.kind} has one key twice")
-    require(tree.cls or tree.kind not in ("namedtuple", "class"), f"a {tree.kind} has no name")
+    if tree.kind in ("namedtuple", "class"):
+        require(tree.cls, f"a {tree.kind} has no name")
     if tree.kind == "namedtuple":
         require(all(isinstance(key, a.Text) for key in tree.keys), "a field has no name")
-    require(tree.kind != "leaf" or not tree.children, "a leaf has children")
+    if tree.kind == "leaf":
+        require(not tree.children, "a leaf has children")
     for child in tree.children:
         verify_tree(child, depth + 1)
+
+
+def _has_right_key_count(tree: p.Tree) -> bool:
+    if tree.kind in _KEYED_TREES:
+        return len(tree.keys) == len(tree.children)
+    if tree.kind == "class":  # which need not name its children
+        return len(tree.keys) in (0, len(tree.children))
+    return not tree.keys
 
 
 def verify_convention(convention: p.Convention) -> None:
@@ -142,10 +165,12 @@ def verify_convention(convention: p.Convention) -> None:
 
 
 def _length_of_paths(tree: p.Tree, length: int) -> int:
-    """Of the paths to a container, which has this length, and to all that is in it."""
+    """The total length of the paths to a tree and to all in it. Its own path has `length`."""
     check_limit("the length of the path to an input or output", length, limits.MAX_NAME_LENGTH)
-    pairs = zip(tree.children, tree.steps(), strict=True)
-    return length + sum(_length_of_paths(child, length + len(step)) for child, step in pairs)
+    total = length
+    for child, step in zip(tree.children, tree.steps(), strict=True):
+        total += _length_of_paths(child, length + len(step))
+    return total
 
 
 # Programs
@@ -168,52 +193,40 @@ def verify_program(program: p.Program, weights: Container[str]) -> None:
     verify_shapes(each.expression for each in program.ranges)
     for each in program.ranges:
         verify_argument(a.List((each.lower, each.upper)))
-    types = [each.type for each in program.user_inputs()]
+    input_types = [each.type for each in program.user_inputs()]
     for guard in program.guards:
-        verify_expression(guard)
-        for term in terms(guard):
-            require(not isinstance(term, str), "a guard names a symbol, as only shapes may")
-            if isinstance(term, Probe):
-                verify_index(term.index, types, "input")
-                tensor = p.tensor_type(types[term.index])
-                require((term.what == "value") == (tensor is None), "a guard misreads an input")
-                if tensor and term.what != "storage_offset":
-                    verify_index(term.dim, tensor.shape, "dimension")
+        _verify_guard(guard, input_types)
+
+
+def _verify_guard(guard: Expression, input_types: list[p.Type | None]) -> None:
+    verify_expression(guard)
+    for term in terms(guard):
+        require(not isinstance(term, str), "a guard names a symbol, as only shapes may")
+        if not isinstance(term, Probe):
+            continue
+        verify_index(term.index, input_types, "input")
+        tensor = p.tensor_type(input_types[term.index])
+        # A guard reads the value of a number, and anything but the value of a tensor.
+        reads_value = term.what == "value"
+        require(reads_value == (tensor is None), "a guard misreads an input")
+        if tensor and term.what != "storage_offset":
+            verify_index(term.dim, tensor.shape, "dimension")
 
 
 def _verify_graph(
     graph: p.Graph,
     operators: tuple[p.Operator, ...],
     weights: Container[str],
-    fitting: set[tuple[object, ...]],
+    fitting: set[_CallKey],
     depth: int,
 ) -> None:
-    """`fitting` remembers the calls that are known to fit: most nodes repeat an earlier one."""
     check_limit("the nesting of graphs", depth, MAX_NESTING)
     defined = set(graph.inputs)
     require(len(defined) == len(graph.inputs), "two inputs have one name")
-    count = len(operators)
-    node = None
-    try:
-        for node in graph.nodes:
-            call: list[object] = [node.operator]
-            for argument in node.arguments() if node.kwargs else node.args:
-                kind = type(argument)
-                if (kind is str and argument in defined) or kind in _BARE:
-                    call.append(kind)
-                else:
-                    call.append(_outline(argument, defined, count))
-            if (key := (*call, *(node.kwargs or ()))) not in fitting:
-                _verify_call(node, graph, operators)
-                if node.operator != p.FETCH:
-                    fitting.add(key)
-            if node.name in defined:
-                raise InvalidError("its name is taken")
-            defined.add(node.name)
-    except InvalidError as error:
-        raise InvalidError(f"node {node and node.name[:200]!r}: {error.args[0]}") from None
-    verify_argument(graph.output, defined, count)
-    check_limit("the length of a name", max(map(len, defined), default=0), limits.MAX_NAME_LENGTH)
+    _verify_nodes(graph, operators, defined, fitting)
+    verify_argument(graph.output, defined, len(operators))
+    longest = max(map(len, defined), default=0)
+    check_limit("the length of a name", longest, limits.MAX_NAME_LENGTH)
     for name, attribute in graph.attributes.items():
         check_limit("the length of a name", len(name), limits.MAX_NAME_LENGTH)
         match attribute:
@@ -227,17 +240,55 @@ def _verify_graph(
                 verify_index(operator, operators, "operator")
 
 
-def _outline(argument: Argument, defined: set[str], operators: int) -> object:
-    """Checks an argument, and returns all about it that decides which types it fits."""
+def _verify_nodes(
+    graph: p.Graph, operators: tuple[p.Operator, ...], defined: set[str], fitting: set[_CallKey]
+) -> None:
+    """Checks a graph's nodes, and adds their names to `defined`.
+
+    This loop runs for every node of every load, so it handles the common arguments without a call.
+    Most nodes repeat an earlier call, and `fitting` holds the calls that fit their schemas.
+    """
+    operator_count = len(operators)
+    for node in graph.nodes:
+        try:
+            call: list[object] = [node.operator]
+            arguments = node.arguments() if node.kwargs else node.args
+            for argument in arguments:
+                kind = type(argument)
+                if (kind is str and argument in defined) or kind in _ALWAYS_VALID:
+                    call.append(kind)
+                else:
+                    call.append(_verified_kind(argument, defined, operator_count))
+            if node.kwargs:
+                call.extend(node.kwargs)
+            key = tuple(call)
+            if key not in fitting:
+                _verify_call(node, graph, operators)
+                if node.operator != p.FETCH:
+                    fitting.add(key)
+            if node.name in defined:
+                raise InvalidError("its name is taken")
+            defined.add(node.name)
+        except InvalidError as error:
+            raise InvalidError(f"node {node.name[:200]!r}: {error.args[0]}") from None
+
+
+def _verified_kind(argument: Argument, defined: set[str], operators: int) -> object:
+    """Checks an argument, and returns what stands for it in a `_CallKey`."""
     if type(argument) is a.List:
-        kinds = [
-            str if type(i) is str and i in defined else type(i) if type(i) in _BARE else None
-            for i in argument.items
-        ]
-        if None not in kinds:
-            return frozenset(kinds)
+        item_kinds = set()
+        for item in argument.items:
+            kind = type(item)
+            if kind not in _ALWAYS_VALID and not (kind is str and item in defined):
+                break
+            item_kinds.add(kind)
+        else:
+            return frozenset(item_kinds)
     verify_argument(argument, defined, operators)
-    return object() if type(argument) in a.CONTAINER_TYPES else type(argument)
+    if type(argument) in a.CONTAINER_TYPES:
+        # This equals nothing else, so the call is checked against its schema each time.
+        return object()
+    return type(argument)
 
 
 def _verify_call(node: p.Node, graph: p.Graph, operators: tuple[p.Operator, ...]) -> None:
@@ -248,14 +299,24 @@ def _verify_call(node: p.Node, graph: p.Graph, operators: tuple[p.Operator, ...]
         raise InvalidError("it fetches an attribute that the graph does not have")
     verify_index(node.operator, operators, "operator")
     operator = operators[node.operator]
-    if operator.schema and (fault := misfit(node, parse_signature(operator.schema))):
-        raise InvalidError(f"it calls {operator.schema} with {fault}")
+    if operator.schema:
+        fault = misfit(node, parse_signature(operator.schema))
+        if fault:
+            raise InvalidError(f"it calls {operator.schema} with {fault}")
 
 
 def _verify_signature(program: p.Program, weights: Container[str]) -> None:
-    graph = program.graph
-    require(len(program.inputs) == len(graph.inputs), "the signature and graph differ in inputs")
-    for each, name in zip(program.inputs, graph.inputs, strict=True):
+    _verify_inputs(program, weights)
+    _verify_outputs(program)
+    _verify_mutations(program)
+    verify_convention(program.convention)
+    _verify_leaf_counts(program)
+
+
+def _verify_inputs(program: p.Program, weights: Container[str]) -> None:
+    names = program.graph.inputs
+    require(len(program.inputs) == len(names), "the signature and graph differ in inputs")
+    for each, name in zip(program.inputs, names, strict=True):
         if each.port.name != name and each.port.kind != "constant":
             raise InvalidError(f"the signature has {each.port.name!r} for the input {name!r}")
         if each.role == "user":
@@ -265,29 +326,37 @@ def _verify_signature(program: p.Program, weights: Container[str]) -> None:
             verify_argument(each.port.value)
         elif each.is_weight and (each.target is None or each.target not in weights):
             raise InvalidError(f"the input {name!r} needs the missing weight {each.target!r}")
-    results = graph.output.items if isinstance(graph.output, a.Tuple | a.List) else None
-    if results is None or len(results) != len(program.outputs):
+
+
+def _verify_outputs(program: p.Program) -> None:
+    results = program.graph.output
+    if not isinstance(results, a.Tuple | a.List) or len(results.items) != len(program.outputs):
         raise InvalidError("the signature and graph differ in outputs")
-    for output, result in zip(program.outputs, results, strict=True):
+    for output, result in zip(program.outputs, results.items, strict=True):
         verify_argument(output.port.value)
         if output.type:
             verify_type(output.type)
         if output.port.kind != "constant" and result != output.port.name:
             raise InvalidError(f"the signature has the output {output.port.name!r} out of place")
-    targets = {(False, e.target) for e in program.inputs if e.is_weight}
-    targets |= {(True, e.port.name) for e in program.user_inputs() if p.tensor_type(e.type)}
+
+
+def _verify_mutations(program: p.Program) -> None:
+    weights = {each.target for each in program.inputs if each.is_weight}
+    tensor_inputs = {each.port.name for each in program.user_inputs() if p.tensor_type(each.type)}
     for output in program.outputs:
-        if output.role in p.MUTATIONS:
-            known = (output.role == "input_mutation", output.target) in targets
-            require(known, f"an output overwrites {output.target!r}, which is not an input")
-    verify_convention(convention := program.convention)
-    taken, returned = convention.inputs.count_leaves(), convention.outputs.count_leaves()
-    require(
-        taken == len(program.user_inputs()), "the call structure and signature differ in inputs"
-    )
+        if output.role not in p.MUTATIONS:
+            continue
+        targets = tensor_inputs if output.role == "input_mutation" else weights
+        if output.target not in targets:
+            raise InvalidError(f"an output overwrites {output.target!r}, which is not an input")
+
+
+def _verify_leaf_counts(program: p.Program) -> None:
+    """The pytrees of the calling convention have a leaf for each value that goes in or out."""
+    convention = program.convention
+    if convention.inputs.count_leaves() != len(program.user_inputs()):
+        raise InvalidError("the call structure and signature differ in inputs")
     roles = [output.role for output in program.outputs if output.is_returned]
-    without_gradients = sum(not role.endswith("gradient") for role in roles)
-    require(
-        returned in (len(roles), without_gradients),
-        "the call structure and signature differ in outputs",
-    )
+    without_gradients = [role for role in roles if not role.endswith("gradient")]
+    if convention.outputs.count_leaves() not in (len(roles), len(without_gradients)):
+        raise InvalidError("the call structure and signature differ in outputs")
