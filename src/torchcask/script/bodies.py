@@ -1,9 +1,9 @@
-"""The schema's blocks to TorchScript graphs, in the place of the declared methods' empty ones."""
+"""The schema's blocks to TorchScript graphs, which replace the declared methods' empty bodies."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -17,195 +17,258 @@ from torchcask.schema.arguments import Argument
 from torchcask.schema.program import Operator
 from torchcask.schema.script import SUBGRAPH_CALLS, Block, Script, Statement
 from torchcask.schema.signatures import Signature, parse_signature
+from torchcask.script.native import JitBlock, JitGraph, JitNode, JitSchema, JitType, JitValue
 from torchcask.script.probes import C
 from torchcask.script.shapes import ShapeDecoder
 from torchcask.script.types import items_of
 
+# Stands for a value that is not a constant. A bare string equals no parameter's default.
+_NOT_CONSTANT = "unknown"
+# The method of a node that sets an attribute of each Python type.
+_SETTERS = {bool: "i_", int: "i_", float: "f_", complex: "c_", str: "s_", torch.device: "s_"}
+
 
 class Target(NamedTuple):
-    """What a stored operator is here. `refit` is its schema if its arguments have moved."""
+    """The operator in this process that a stored one is linked to."""
 
-    kind: str
+    kind: str  # its name without the overload, which is all that a node has
     schema: str | None
-    refit: Any = None
+    refit: JitSchema | None = None  # its schema, if the stored arguments must be fitted to it
 
 
 def link_script(script: Script, policy: Policy) -> list[Target]:
+    """Finds the target of each of the script's operators, or refuses."""
     linker = Linker(policy, script.opset_version, script.torch_version)
     targets = []
     for index, stored in enumerate(script.operators):
         kind = stored.name.partition(".")[0]
-        # TorchScript has overloads that `torch.ops` does not show, such as those on lists.
-        schemas: Iterable[str | None] = map(str, C._jit_get_schemas_for_operator(kind))
-        unchanged = stored.schema in schemas or (stored.namespace, stored.schema) == ("prim", None)
-        is_plain = stored.namespace in ("aten", "prim") and not checked_twin(stored.name, None)
-        if is_plain and unchanged and not linker.upgrades(stored):
+        if _is_unchanged_builtin(stored, kind) and not linker.upgrades(stored):
             policy.check(stored)
             targets.append(Target(kind, stored.schema))
             continue
-        link = linker.link(stored, functools.partial(_given, script, index))
-        op, running = link.op, link.running
-        if not isinstance(op, torch._ops.OpOverload):
+        link = linker.link(stored, functools.partial(_given_parameters, script, index))
+        if not isinstance(link.op, torch._ops.OpOverload):
             raise InvalidError(f"TorchScript cannot call {stored.name}")
-        targets.append(Target(op._schema.name, str(op._schema), running and op._schema))
+        schema = link.op._schema
+        targets.append(Target(schema.name, str(schema), refit=schema if link.running else None))
     return targets
 
 
-def _given(script: Script, operator: int, signature: Signature) -> set[str]:
+def _is_unchanged_builtin(stored: Operator, kind: str) -> bool:
+    """Whether TorchScript itself has the operator as it was saved, and it needs no added checks."""
+    if stored.namespace not in ("aten", "prim") or checked_twin(stored.name, None):
+        return False
+    if stored.schema is None:
+        return stored.namespace == "prim"
+    # TorchScript has overloads that `torch.ops` does not show, such as those on lists.
+    return stored.schema in map(str, C._jit_get_schemas_for_operator(kind))
+
+
+def _given_parameters(script: Script, operator: int, signature: Signature) -> set[str]:
     """The parameters that some call sets to anything but a constant that is their default."""
     given: set[str] = set()
 
-    def visit(block: Block, values: list[Argument]) -> None:
-        values += ["unknown"] * len(block.inputs)
-        for each in block.statements:
-            if each.operator == operator:
-                pairs = zip(signature.parameters, each.inputs, strict=False)
-                given.update(p.name for p, value in pairs if departs_from_default(p, values[value]))
-            values += [(each.attributes or {}).get("value", "unknown")] * len(each.outputs)
-            for inner in each.blocks:
-                visit(inner, values)
+    def visit(block: Block, constants: list[Argument]) -> None:
+        """`constants` has an entry for each value that has been defined."""
+        constants += [_NOT_CONSTANT] * len(block.inputs)
+        for statement in block.statements:
+            if statement.operator == operator:
+                for parameter, number in zip(signature.parameters, statement.inputs, strict=False):
+                    if departs_from_default(parameter, constants[number]):
+                        given.add(parameter.name)
+            result = (statement.attributes or {}).get("value", _NOT_CONSTANT)
+            constants += [result] * len(statement.outputs)
+            for inner in statement.blocks:
+                visit(inner, constants)
 
-    for _, _, body in script.bodies():
-        visit(body, [])
+    for each in script.bodies():
+        visit(each.body, [])
     return given
 
 
 class BodyDecoder:
+    """Builds the graphs of a script's methods, one after another."""
+
     def __init__(
         self,
         operators: Sequence[Operator],
         targets: Sequence[Target],
-        types: Sequence[Any],
+        types: Sequence[JitType],
         value: Callable[[Argument], Any],
         shapes: ShapeDecoder | None,
     ) -> None:
-        self._operators, self._targets, self._types = operators, targets, types
-        self._value, self._shapes = value, shapes
-        self._resolved: set[tuple[int, ...]] = set()
-        self._warnings = itertools.count()
+        """`value` decodes a constant."""
+        self._operators = operators
+        self._targets = targets
+        self._types = types
+        self._decode_value = value
+        self._shapes = shapes
+        # The calls that reach the right overload, each as its operator and its inputs' types.
+        self._checked_calls: set[tuple[int, ...]] = set()
+        self._warning_ids = itertools.count()
+        # These belong to the method that is being built.
+        self._values: list[JitValue] = []
+        self._value_types: list[int] = []
+        self._node_with_source: JitNode = None
 
-    def fill(self, graph: Any, body: Block, rows: Sequence[int | None]) -> None:
-        """`rows` are the shapes of the values, or empty."""
+    def fill(self, graph: JitGraph, body: Block, rows: Sequence[int | None]) -> None:
+        """Replaces the nodes of `graph`. `rows` gives each value's row of shapes, or is empty."""
         # The interpreter follows the source range of an `aten::warn` without testing it for null.
         # Python cannot set one, but can copy that of a compiled node.
-        self._located = next(graph.outputs()).node()
-        declared = list(graph.nodes())
+        self._node_with_source = next(graph.outputs()).node()
+        self._values = []
+        self._value_types = []
+        old_nodes = list(graph.nodes())
         graph.eraseOutput(0)
-        self._values: list[Any] = []
-        self._kinds: list[int] = []
         self._define(graph.inputs(), body.inputs)
-        self._statements(graph, graph.block(), body)
-        for node in reversed(declared):
+        self._fill_block(graph, graph.block(), body)
+        for node in reversed(old_nodes):
             node.destroy()
         graph.lint()
-        for value, row in zip(self._values, rows, strict=False):
-            if self._shapes and row is not None:
-                value.setType(self._shapes.shaped(value.type(), row))
+        if self._shapes:
+            for value, row in zip(self._values, rows, strict=False):
+                if row is not None:
+                    value.setType(self._shapes.shaped(value.type(), row))
 
-    def _define(self, values: Any, kinds: tuple[int, ...]) -> None:
-        self._values += [
-            value.setType(self._types[k]) for value, k in zip(values, kinds, strict=True)
-        ]
-        self._kinds += kinds
+    def _define(self, values: Iterable[JitValue], types: tuple[int, ...]) -> None:
+        """Gives new values their types and their numbers."""
+        for value, index in zip(values, types, strict=True):
+            self._values.append(value.setType(self._types[index]))
+        self._value_types += types
 
-    def _statements(self, graph: Any, block: Any, stored: Block) -> None:
+    def _fill_block(self, graph: JitGraph, block: JitBlock, stored: Block) -> None:
         end = block.returnNode()
         for statement in stored.statements:
             target = self._targets[statement.operator]
             if target.kind == "prim::Constant":
-                value = self._value((statement.attributes or {})["value"])
-                self._values.append(constant(graph, end, value, self._types[statement.outputs[0]]))
-                self._kinds += statement.outputs
+                value = self._decode_value((statement.attributes or {})["value"])
+                jit_type = self._types[statement.outputs[0]]
+                self._values.append(_insert_constant(graph, end, value, jit_type))
+                self._value_types += statement.outputs
                 continue
             inputs = [self._values[number] for number in statement.inputs]
             if target.refit:
-                inputs = self._refitted(graph, end, statement, inputs, target.refit)
-            node = graph.create(target.kind, inputs, len(statement.outputs)).insertBefore(end)
-            node.copyMetadata(self._located)
-            if target.kind == "aten::warn":  # without a number it warns on each turn of a loop
-                node.i_("warn_id", next(self._warnings))
+                inputs = self._refit_inputs(graph, end, statement, inputs, target.refit)
+            node = graph.create(target.kind, inputs, len(statement.outputs))
+            node.insertBefore(end)
+            node.copyMetadata(self._node_with_source)
+            if target.kind == "aten::warn":
+                # Without an id of its own, the node would warn on each turn of a loop.
+                node.i_("warn_id", next(self._warning_ids))
             self._define(node.outputs(), statement.outputs)
             if statement.attributes:
                 self._set_attributes(node, statement.attributes)
             for inner in statement.blocks:
-                self._block(graph, node, inner)
+                self._add_block(graph, node, inner)
             self._check_overload(node, statement, target)
         for number in stored.outputs:
             block.registerOutput(self._values[number])
 
-    def _block(self, graph: Any, node: Any, stored: Block) -> None:
+    def _add_block(self, graph: JitGraph, node: JitNode, stored: Block) -> None:
         if node.kind() in SUBGRAPH_CALLS:
-            node.g_("Subgraph", graph := C.Graph())
+            graph = C.Graph()
+            node.g_("Subgraph", graph)
             block = graph.block()
         else:
             block = node.addBlock()
-        self._define([block.addInputToBlock() for _ in stored.inputs], stored.inputs)
-        self._statements(graph, block, stored)
+        inputs = [block.addInputToBlock() for _ in stored.inputs]
+        self._define(inputs, stored.inputs)
+        self._fill_block(graph, block, stored)
 
-    def _set_attributes(self, node: Any, attributes: Mapping[str, Any]) -> None:
+    def _set_attributes(self, node: JitNode, attributes: Mapping[str, Argument]) -> None:
         for name, value in attributes.items():
             if isinstance(value, a.Text):
                 node.s_(name, value.text)
-            elif isinstance(value, a.List):
-                node.tys_(name, [self._types[index] for index in value.items])  # type: ignore[index]
+            elif isinstance(value, a.List):  # of types, as `prim::isinstance` has
+                indices = cast("tuple[int, ...]", value.items)
+                node.tys_(name, [self._types[index] for index in indices])
             else:
                 node.i_(name, value)
 
-    def _check_overload(self, node: Any, statement: Statement, target: Target) -> None:
-        """A node has only an operator's name. torch picks the overload by the inputs' types."""
-        key = (statement.operator, *[self._kinds[number] for number in statement.inputs])
-        if key not in self._resolved:
-            if (found := node.schema()) != (target.schema or "(no schema)"):
-                raise InvalidError(f"a call of {target.schema or target.kind} would reach {found}")
-            self._resolved.add(key)
+    def _check_overload(self, node: JitNode, statement: Statement, target: Target) -> None:
+        """Checks that the overload which torch picks by the inputs' types is the linked one."""
+        input_types = [self._value_types[number] for number in statement.inputs]
+        call = (statement.operator, *input_types)
+        if call in self._checked_calls:
+            return
+        picked = node.schema()
+        if picked != (target.schema or "(no schema)"):
+            raise InvalidError(f"a call of {target.schema or target.kind} would reach {picked}")
+        self._checked_calls.add(call)
 
-    def _refitted(
-        self, graph: Any, end: Any, statement: Statement, inputs: list[Any], schema: Any
-    ) -> list[Any]:
-        stored = parse_signature(self._operators[statement.operator].schema or "").parameters
-        given = {parameter.name: value for parameter, value in zip(stored, inputs, strict=True)}
-        return [
-            given.get(each.name) or constant(graph, end, each.default_value, each.type)
-            for each in schema.arguments
-        ]
+    def _refit_inputs(
+        self,
+        graph: JitGraph,
+        end: JitNode,
+        statement: Statement,
+        inputs: list[JitValue],
+        schema: JitSchema,
+    ) -> list[JitValue]:
+        """Puts the inputs in the order of `schema`. A parameter that is new gets its default."""
+        stored = parse_signature(self._operators[statement.operator].schema or "")
+        names = [parameter.name for parameter in stored.parameters]
+        given = dict(zip(names, inputs, strict=True))
+        refitted = []
+        for each in schema.arguments:
+            if each.name in given:
+                refitted.append(given[each.name])
+            else:
+                refitted.append(_insert_constant(graph, end, each.default_value, each.type))
+        return refitted
 
 
-def constant(graph: Any, end: Any, value: Any, jit_type: Any) -> Any:
-    """Python cannot say what an empty list is of, so containers are built from their items."""
+def _insert_constant(graph: JitGraph, end: JitNode, value: Any, jit_type: JitType) -> JitValue:
+    """Inserts the nodes for a constant before `end`."""
     kind = jit_type.kind()
     if kind == "OptionalType" and value is not None:
-        return constant(graph, end, value, items_of(jit_type)[0])
+        return _insert_constant(graph, end, value, items_of(jit_type)[0])
     if kind in ("ListType", "TupleType", "DictType"):
-        types = items_of(jit_type) * (1 if kind == "TupleType" else len(value))
-        items = [part for pair in value.items() for part in pair] if kind == "DictType" else value
-        inputs = [constant(graph, end, item, t) for item, t in zip(items, types, strict=True)]
-        node = graph.create(f"prim::{kind.removesuffix('Type')}Construct", inputs)
+        node = _container_node(graph, end, value, jit_type)
     else:
         node = graph.create("prim::Constant")
         if isinstance(value, torch.Tensor):
             node.t_("value", value.detach())
         elif kind == "TensorType":
-            _, traced = _wrapped_number(value, repr(value))
-            node.copyAttributes(traced)
+            node.copyAttributes(_wrapped_number(value, repr(value)).node)
         elif type(value) in _SETTERS:
-            plain = str(value) if isinstance(value, torch.device) else value
-            getattr(node, _SETTERS[type(value)])("value", plain)
+            set_attribute = getattr(node, _SETTERS[type(value)])
+            set_attribute("value", str(value) if isinstance(value, torch.device) else value)
         elif value is not None:
             node.ival_("value", value)
     return node.insertBefore(end).output().setType(jit_type)
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
-def _wrapped_number(value: complex, _spelled: str) -> tuple[Any, Any]:
-    """A graph, and its constant: a tensor that counts as a Python number when dtypes are promoted.
+def _container_node(graph: JitGraph, end: JitNode, value: Any, jit_type: JitType) -> JitNode:
+    """A node that builds a container from its items.
 
-    That is what tracing `x * 2.5` records, and nothing else in Python can make one.
+    It cannot be one constant, because Python has no way to give an empty list an item type.
+    """
+    kind = jit_type.kind()
+    types = items_of(jit_type)
+    if kind != "TupleType":
+        types = types * len(value)
+    items = itertools.chain.from_iterable(value.items()) if kind == "DictType" else value
+    inputs = []
+    for item, item_type in zip(items, types, strict=True):
+        inputs.append(_insert_constant(graph, end, item, item_type))
+    return graph.create(f"prim::{kind.removesuffix('Type')}Construct", inputs)
+
+
+class _TracedConstant(NamedTuple):
+    node: JitNode
+    graph: JitGraph  # the node lives only as long as its graph
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _wrapped_number(value: complex, _spelled: str) -> _TracedConstant:
+    """A constant tensor that counts as a Python number when dtypes are promoted.
+
+    Tracing `x * 2.5` records one, and nothing else in Python can make one. `_spelled` keeps 0.0 and
+    -0.0 apart in the cache.
     """
     example = torch.ones((), device="cpu")
     graph, _ = C._create_graph_by_tracing(
         lambda x: x * value, (example,), lambda _: "", False, False
     )
-    return graph, graph.findNode("aten::mul").inputsAt(1).node()
-
-
-_SETTERS = {bool: "i_", int: "i_", float: "f_", complex: "c_", str: "s_", torch.device: "s_"}
+    factor = graph.findNode("aten::mul").inputsAt(1)
+    return _TracedConstant(factor.node(), graph)

@@ -1,4 +1,4 @@
-"""The members of a TorchScript enum. Its type knows them, and does not tell Python."""
+"""Finds the members of a TorchScript enum, which its type does not show to Python."""
 
 import functools
 import io
@@ -9,37 +9,58 @@ from typing import Any
 import torch
 
 from torchcask.errors import UnsupportedError
+from torchcask.script.native import JitType, NativeModule
+
+# An enum's members by name.
+Members = dict[str, int | float | str]
+
+# How torch prints an enum, and each member in its body.
+_ENUM = re.compile(r"^class (\w+)\(Enum\):\n((?: .*\n)*)", re.MULTILINE)
+_MEMBER = re.compile(r"^  (\w+) = (.*)$", re.MULTILINE)
 
 
 class Enums:
-    def __init__(self, module: Any) -> None:
+    """The enums that one module uses."""
+
+    def __init__(self, module: NativeModule) -> None:
         self._module = module
 
-    def members(self, jit_type: Any) -> dict[str, Any]:
-        name, (values,) = jit_type.annotation_str, jit_type.containedTypes()
+    def members(self, jit_type: JitType) -> Members:
+        name = jit_type.annotation_str
+        (value_type,) = jit_type.containedTypes()
         cls: Any = torch.jit._state._get_python_class(name)
-        if cls and torch._C.EnumType(name, values, list(cls)) == jit_type:
+        # The class that Python has under this name may be another enum.
+        if cls and torch._C.EnumType(name, value_type, list(cls)) == jit_type:
             return {member.name: member.value for member in cls}
         return self._printed[name]
 
     @functools.cached_property
-    def _printed(self) -> dict[str, dict[str, Any]]:
-        """A module from a file has no Python classes. Its printed form declares its enums."""
-        found = {}
+    def _printed(self) -> dict[str, Members]:
+        """The enums in the code that torch prints for the module.
+
+        A module that was loaded from a file has no Python classes, so this is the only source.
+        """
+        enums = {}
         with zipfile.ZipFile(io.BytesIO(self._module.save_to_buffer())) as archive:
-            for path in filter(lambda path: path.endswith(".py"), archive.namelist()):
-                module = path.partition("/code/")[2].removesuffix(".py").replace("/", ".")
-                text = archive.read(path).decode()
-                for name, body in re.findall(r"^class (\w+)\(Enum\):\n((?: .*\n)*)", text, re.M):
-                    pairs = re.findall(r"^  (\w+) = (.*)$", body, re.M)
-                    found[f"{module}.{name}"] = {member: _literal(value) for member, value in pairs}
-        return found
+            for path in archive.namelist():
+                if not path.endswith(".py"):
+                    continue
+                _, _, file = path.partition("/code/")
+                qualifier = file.removesuffix(".py").replace("/", ".")
+                for name, body in _ENUM.findall(archive.read(path).decode()):
+                    members = {member: _literal(text) for member, text in _MEMBER.findall(body)}
+                    enums[f"{qualifier}.{name}"] = members
+        return enums
 
 
-def _literal(text: str) -> Any:
-    """A string is printed between quotes as it is, with no escapes."""
-    if not text.startswith('"'):
-        return int(text) if text.lstrip("-").isdigit() else float(text)
-    if len(text) < 2 or not text.endswith('"'):
-        raise UnsupportedError("an enum's value has a line break. Script it again from its source.")
-    return text[1:-1]
+def _literal(text: str) -> int | float | str:
+    if text.startswith('"'):
+        # torch prints a string between quotes as it is, with no escapes.
+        if len(text) < 2 or not text.endswith('"'):
+            raise UnsupportedError(
+                "an enum's value has a line break. Script it again from its source."
+            )
+        return text[1:-1]
+    if text.lstrip("-").isdigit():
+        return int(text)
+    return float(text)

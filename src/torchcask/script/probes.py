@@ -8,46 +8,69 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchcask.script.native import JitGraph, JitNode, JitType, JitValue, NativeModule
+
+# torch's bindings, without their stubs, which lack much of TorchScript.
 C: Any = torch._C
-_Build = Callable[[Any, Any], Any]  # from a graph and its input to a value in it
 
 
 class Probe(NamedTuple):
-    """A value, as the way to it from `owner`: a module, or nothing for a constant."""
+    """A TorchScript value, held as the steps that compute it.
 
-    type: Any
-    owner: Any
-    build: _Build
+    Attributes:
+        type: The value's type.
+        owner: The module that the steps start from, or None if they start from a constant.
+        build: Adds the steps to a graph, given the input that is `owner`, and returns their result.
+    """
 
-    def then(self, kind: str, result: Any, *constants: Any, name: str | None = None) -> "Probe":
-        def build(graph: Any, start: Any) -> Any:
-            inputs = [self.build(graph, start), *map(graph.insertConstant, constants)]
+    type: JitType
+    owner: NativeModule | None
+    build: Callable[[JitGraph, JitValue], JitValue]
+
+    def then(self, kind: str, result: JitType, *constants: Any, name: str | None = None) -> "Probe":
+        """The result of the operator `kind` on this value and `constants`.
+
+        `result` is its type, and `name` the node's attribute of that name, as `prim::GetAttr` has.
+        """
+
+        def build(graph: JitGraph, owner: JitValue) -> JitValue:
+            inputs = [self.build(graph, owner), *map(graph.insertConstant, constants)]
             node = graph.insertNode(graph.create(kind, inputs))
-            return (node.s_("name", name) if name else node).output().setType(result)
+            if name:
+                node.s_("name", name)
+            return node.output().setType(result)
 
         return Probe(result, self.owner, build)
 
     def read(self) -> Any:
+        """Runs the steps, and returns the value as Python sees it."""
         graph = C.Graph()
-        start = None if self.owner is None else graph.addInput().setType(self.owner._type())
-        graph.registerOutput(self.build(graph, start))
-        return C._jit_interpret_graph(graph, () if self.owner is None else (self.owner,))
+        if self.owner is None:
+            graph.registerOutput(self.build(graph, None))
+            return C._jit_interpret_graph(graph, ())
+        owner = graph.addInput().setType(self.owner._type())
+        graph.registerOutput(self.build(graph, owner))
+        return C._jit_interpret_graph(graph, (self.owner,))
 
-    def address(self, any_class: Any) -> int:
-        """Tells one mutable value from another. `prim::id` takes only objects, by its schema."""
-        return int(
-            self.then("prim::unchecked_cast", any_class).then("prim::id", C.IntType.get()).read()
-        )
+    def address(self, any_class: JitType) -> int:
+        """A number that tells one mutable value from another.
+
+        The schema of `prim::id` takes only objects, so the value is first cast to `any_class`.
+        """
+        as_object = self.then("prim::unchecked_cast", any_class)
+        return int(as_object.then("prim::id", C.IntType.get()).read())
 
 
-def of_module(module: Any) -> Probe:
-    return Probe(module._type(), module, lambda _, start: start)
+def of_module(module: NativeModule) -> Probe:
+    return Probe(type=module._type(), owner=module, build=lambda _, owner: owner)
 
 
-def of_constant(node: Any) -> Probe:
-    def build(graph: Any, _: Any) -> Any:
+def of_constant(node: JitNode) -> Probe:
+    jit_type = node.output().type()
+
+    def build(graph: JitGraph, _: JitValue) -> JitValue:
         copy = graph.insertNode(graph.create("prim::Constant"))
         copy.copyAttributes(node)
-        return copy.output().setType(node.output().type())
+        return copy.output().setType(jit_type)
 
-    return Probe(node.output().type(), None, build)
+    return Probe(type=jit_type, owner=None, build=build)

@@ -3,7 +3,7 @@
 import enum
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -14,201 +14,293 @@ from torchcask.runtime.attributes import check_name
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
 from torchcask.schema.manifest import Role
-from torchcask.schema.script import Field, Object
+from torchcask.schema.script import Field, Object, Reference
 from torchcask.script import probes
+from torchcask.script.native import ConcreteType, JitNode, JitType, ModuleWrapper, NativeModule
 from torchcask.script.probes import C, Probe
 from torchcask.script.types import TypeEncoder, items_of
 from torchcask.tensors.encoding import TensorTable
 from torchcask.values.arguments import encode_argument, unstorable
 
+_WeightRole = Literal["parameter", "buffer"]
+
+# How a node's source range spells a source location, if it was scripted and if it was traced.
+_SCRIPTED_LOCATION = re.compile(r'File "(.*)", line (\d+)')
+_TRACED_LOCATION = re.compile(r"^(\S.*)\((\d+)\): ", re.MULTILINE)
+# Where an `nn.Module` keeps its hooks.
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class _Slot(NamedTuple):
+    """An attribute, weight or submodule that a module's type declares."""
+
+    name: str
+    type: JitType
+    role: Literal["attribute", "parameter", "buffer"] = "attribute"
+
 
 class StateEncoder:
-    def __init__(self, root: Any, table: TensorTable) -> None:
+    """Encodes a module and everything that it holds.
+
+    A `path` here is an attribute path from the root module, such as `encoder.cache[0]`. It is None
+    for a constant in a graph.
+
+    Attributes:
+        types: The types that have been met.
+        objects: The modules and class instances, each after those that it holds.
+        weights: The name, role and tensor of each weight.
+    """
+
+    def __init__(self, root: NativeModule, table: TensorTable) -> None:
         self.types = TypeEncoder(root, self.plain)
         self.objects: list[Object] = []
         self.weights: list[tuple[str, Role, torch.Tensor]] = []
-        self._table, self._root_type = table, root._type()
-        self._named: set[int] = set()
-        self._seen: dict[int, str] = {}  # by address: an object's reference, or a list's place
+        self._table = table
+        self._root_type = root._type()
+        self._named_rows: set[int] = set()  # the tensors that are among `weights`
+        # By address: the reference to each object, and the attribute path of each list and dict.
+        self._seen: dict[int, str] = {}
 
-    def module(self, wrapper: Any, module: Any, path: str) -> str:
-        """`wrapper` is the Python side of `module`, if it has one."""
+    def module(self, wrapper: ModuleWrapper | None, module: NativeModule, path: str) -> str:
+        """Encodes a module after its submodules, and returns the reference to it.
+
+        Args:
+            wrapper: The Python side of the module, if it has one.
+            module: The module.
+            path: Its attribute path with a dot at the end. It is empty for the root.
+        """
         check_limit("the depth of a submodule", path.count("."), MAX_PATH_DEPTH)
         this = probes.of_module(module)
-        if (address := this.address(self._root_type)) in self._seen:
+        address = this.address(self._root_type)
+        if address in self._seen:
             return self._seen[address]
         _refuse_hooks(wrapper, module, path)
         children = dict(C.ModuleDict(module).items())
         wrappers = dict(getattr(wrapper, "_modules", {}).items())
         concrete = C.ConcreteModuleType.from_jit_type(module._type())
-        types = {name: jit_type for name, (jit_type, _) in concrete.get_attributes().items()}
-        roles = _roles(module._type(), types)
-        slots = [(name, types[name]) for name in (*roles, *sorted(types.keys() - roles.keys()))]
         fields: list[Field] = []
         values: list[Argument] = []
-        for name, jit_type in slots + [
-            (name, each.jit_type) for name, each in concrete.get_modules()
-        ]:
-            place = f"{path}{name}"
-            if name in children or name in roles:
+        for slot in _slots(module._type(), concrete):
+            name = slot.name
+            if name in children or slot.role != "attribute":
                 check_name(name, "attribute")
+            # A submodule comes before its field, which needs the row of its type.
             if name in children:
-                values.append(self.module(wrappers.get(name), children[name], f"{place}."))
-            with placed(f"attribute {place!r}"):
-                fields.append(
-                    Field(name, self.types.encode(jit_type), roles.get(name, "attribute"))
-                )
-                if name in roles and (tensor := module.getattr(name)) is not None:
-                    values.append(self.tensor(tensor, place, roles[name]))
-                elif name not in children:
-                    values.append(
-                        self.value(this.then("prim::GetAttr", jit_type, name=name), place)
-                    )
-            if name in children and jit_type.kind() == "InterfaceType":
-                rows = self.types.rows
-                rows[fields[-1].type] = replace(rows[fields[-1].type], kind="ModuleInterface")
+                values.append(self.module(wrappers.get(name), children[name], f"{path}{name}."))
+            with placed(f"attribute {path + name!r}"):
+                type_index = self.types.encode(slot.type)
+                if name not in children:
+                    values.append(self._attribute(module, this, slot, path + name))
+            if name in children and slot.type.kind() == "InterfaceType":
+                self._mark_module_interface(type_index)
+            fields.append(Field(name, type_index, slot.role))
         constants = sorted(concrete.get_constants())
-        return self._object(address, self.types.module(module, tuple(fields), constants), values)
+        module_type = self.types.module(module, tuple(fields), constants)
+        return self._add_object(address, module_type, values)
 
-    def _object(self, address: int, type_index: int, values: list[Argument]) -> str:
-        self._seen[address] = f"object:{len(self.objects)}"
+    def _attribute(self, module: NativeModule, this: Probe, slot: _Slot, path: str) -> Argument:
+        if slot.role != "attribute":
+            tensor = module.getattr(slot.name)
+            if tensor is not None:
+                return self.tensor(tensor, path, slot.role)
+        return self.value(this.then("prim::GetAttr", slot.type, name=slot.name), path)
+
+    def _mark_module_interface(self, index: int) -> None:
+        """An interface's type does not show that it is for modules. Holding a submodule does."""
+        self.types.rows[index] = replace(self.types.rows[index], kind="ModuleInterface")
+
+    def _add_object(self, address: int, type_index: int, values: list[Argument]) -> str:
+        reference = str(Reference("object", len(self.objects)))
+        self._seen[address] = reference
         self.objects.append(Object(type_index, tuple(values)))
-        return self._seen[address]
+        return reference
 
-    def tensor(self, tensor: torch.Tensor, place: str | None, role: Role = "constant") -> str:
-        """Without a place, it is a constant in a graph."""
-        name = place or f"_embedded.{len(self.weights)}"
+    def tensor(self, tensor: torch.Tensor, path: str | None, role: Role = "constant") -> str:
+        """Adds a tensor to the table, and returns the reference to it."""
+        name = path or f"_embedded.{len(self.weights)}"
         row = self._table.add(tensor, name)
-        if role != "constant" or row not in self._named:
-            self.weights.append((name, role if place else "embedded", tensor))
-            self._named.add(row)
-        return f"tensor:{row}"
+        # A parameter or buffer is listed under each of its names, and a constant only once.
+        if role != "constant" or row not in self._named_rows:
+            self.weights.append((name, role if path else "embedded", tensor))
+            self._named_rows.add(row)
+        return str(Reference("tensor", row))
 
-    def plain(self, value: Any, place: str | None = None) -> Argument:
-        """A value that Python already holds."""
+    def plain(self, value: Any, path: str | None = None) -> Argument:
+        """Encodes a value that Python already holds."""
 
-        def other(item: Any) -> Argument:
+        def encode_other(item: Any) -> Argument:
             if isinstance(item, torch.Tensor):
-                return self.tensor(item, place)
-            return self.plain(tuple(item), place) if isinstance(item, tuple) else unstorable(item)
+                return self.tensor(item, path)
+            if isinstance(item, tuple):  # a named tuple, whose type has the names
+                return self.plain(tuple(item), path)
+            return unstorable(item)
 
-        def member(leaf: Argument) -> Argument:
+        def refer_to_member(leaf: Argument) -> Argument:
             if not isinstance(leaf, a.Member):
                 return leaf
-            found = next(
-                v
-                for v in _flat(value)
-                if isinstance(v, enum.Enum) and type(v).__qualname__ == leaf.enum.name
-            )
-            return f"member:{self.types.encode(C._jit_try_infer_type(found).type())}.{leaf.name}"
+            members = (item for item in _flatten(value) if isinstance(item, enum.Enum))
+            example = next(each for each in members if type(each).__qualname__ == leaf.enum.name)
+            return self._member(C._jit_try_infer_type(example).type(), leaf.name)
 
-        return a.map_leaves(encode_argument(value, other), member)
+        return a.map_leaves(encode_argument(value, encode_other), refer_to_member)
 
-    def value(self, probe: Probe, place: str | None) -> Argument:
-        kind, items = probe.type.kind(), items_of(probe.type)
+    def _member(self, enum_type: JitType, name: str) -> str:
+        return str(Reference("member", self.types.encode(enum_type), name))
+
+    def value(self, probe: Probe, path: str | None) -> Argument:
+        """Encodes a value that TorchScript holds."""
+        kind = probe.type.kind()
+        items = items_of(probe.type)
         if kind == "EnumType":
             name = probe.then("prim::EnumName", C.StringType.get()).read()
-            return f"member:{self.types.encode(probe.type)}.{name}"
+            return self._member(probe.type, name)
         if kind == "OptionalType":
-            if probe.then("aten::__is__", C.BoolType.get(), None).read():
+            is_none = probe.then("aten::__is__", C.BoolType.get(), None).read()
+            if is_none:
                 return None
-            return self.value(probe.then("prim::unchecked_cast", items[0]), place)
+            return self.value(probe.then("prim::unchecked_cast", items[0]), path)
         if kind == "ClassType":
-            return self._instance(probe, place)
-        if kind in ("ListType", "DictType") and place:
-            other = self._seen.setdefault(probe.address(self._root_type), place)
-            if other != place:
-                raise UnsupportedError(f"it is the same list or dict as {other!r}. Copy it.")
-        if kind not in ("ListType", "DictType", "TupleType") or not any(map(_needs_probing, items)):
-            try:
-                return self.plain(probe.read(), place)
-            except RuntimeError:
-                raise UnsupportedError(
-                    f"its {probe.type} holds an object. Declare its class."
-                ) from None
-        return self._container(probe, place)
+            return self._instance(probe, path)
+        if kind in ("ListType", "DictType") and path:
+            self._refuse_shared(probe, path)
+        if kind in ("ListType", "DictType", "TupleType") and any(map(_needs_probing, items)):
+            return self._container(probe, path)
+        try:
+            return self.plain(probe.read(), path)
+        except RuntimeError:
+            raise UnsupportedError(
+                f"its {probe.type} holds an object. Declare its class."
+            ) from None
 
-    def _container(self, probe: Probe, place: str | None) -> Argument:
-        def item(kind: str, result: Any, key: Any) -> Argument:
-            inner = place and f"{place}[{str(key).replace('.', '_')}]"
-            return self.value(probe.then(kind, result, key), inner)
+    def _refuse_shared(self, probe: Probe, path: str) -> None:
+        """A list or dict under two paths would load as two, and a change would reach only one."""
+        first_path = self._seen.setdefault(probe.address(self._root_type), path)
+        if first_path != path:
+            raise UnsupportedError(f"it is the same list or dict as {first_path!r}. Copy it.")
 
-        items = items_of(probe.type)
-        if probe.type.kind() == "TupleType":
-            return a.Tuple(tuple(item("prim::TupleIndex", t, at) for at, t in enumerate(items)))
-        if probe.type.kind() == "ListType":
-            count = probe.then("aten::len", C.IntType.get()).read()
-            return a.List(tuple(item("aten::__getitem__", items[0], at) for at in range(count)))
-        keys = probe.then("aten::keys", C.ListType(items[0])).read()
-        pairs = [(self.plain(key), item("aten::__getitem__", items[1], key)) for key in keys]
-        return a.Dict(tuple(part for pair in pairs for part in pair))
+    def _container(self, probe: Probe, path: str | None) -> Argument:
+        """Encodes a tuple, list or dict item by item."""
+        kind = probe.type.kind()
+        types = items_of(probe.type)
+        getter = "prim::TupleIndex" if kind == "TupleType" else "aten::__getitem__"
 
-    def _instance(self, probe: Probe, place: str | None) -> str:
-        index = self.types.encode(probe.type)
-        if place is None:
+        def item(key: Any, item_type: JitType) -> Argument:
+            item_path = None
+            if path:
+                # In a weight's name, a dot would stand for a submodule.
+                item_path = f"{path}[{str(key).replace('.', '_')}]"
+            return self.value(probe.then(getter, item_type, key), item_path)
+
+        if kind == "TupleType":
+            return a.Tuple(tuple(item(index, each) for index, each in enumerate(types)))
+        if kind == "ListType":
+            length = probe.then("aten::len", C.IntType.get()).read()
+            return a.List(tuple(item(index, types[0]) for index in range(length)))
+        key_type, value_type = types
+        entries = []
+        for key in probe.then("aten::keys", C.ListType(key_type)).read():
+            entries.append(self.plain(key))
+            entries.append(item(key, value_type))
+        return a.Dict(tuple(entries))
+
+    def _instance(self, probe: Probe, path: str | None) -> str:
+        """Encodes an instance of a scripted class, and returns the reference to it."""
+        type_index = self.types.encode(probe.type)
+        if path is None:
             raise UnsupportedError("an object is frozen into the graph. Save the module unfrozen.")
-        if (address := probe.address(self._root_type)) in self._seen:
+        address = probe.address(self._root_type)
+        if address in self._seen:
             return self._seen[address]
-        fields = zip(self.types.rows[index].fields, probe.type.containedTypes(), strict=True)
-        values = [
-            self.value(
-                probe.then("prim::GetAttr", jit_type, name=field.name), f"{place}.{field.name}"
-            )
-            for field, jit_type in fields
-        ]
-        return self._object(address, index, values)
+        fields = self.types.rows[type_index].fields
+        values = []
+        for field, jit_type in zip(fields, probe.type.containedTypes(), strict=True):
+            attribute = probe.then("prim::GetAttr", jit_type, name=field.name)
+            values.append(self.value(attribute, f"{path}.{field.name}"))
+        return self._add_object(address, type_index, values)
 
 
-def _roles(module_type: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
+def _slots(module_type: JitType, concrete: ConcreteType) -> list[_Slot]:
+    """A type's slots in the stored order: weights, other attributes by name, and submodules."""
+    types = {name: jit_type for name, (jit_type, _) in concrete.get_attributes().items()}
+    roles = _weight_roles(module_type, types)
+    weights = [_Slot(name, types[name], role) for name, role in roles.items()]
+    attributes = [_Slot(name, types[name]) for name in sorted(types.keys() - roles.keys())]
+    submodules = [_Slot(name, child.jit_type) for name, child in concrete.get_modules()]
+    return [*weights, *attributes, *submodules]
+
+
+def _weight_roles(module_type: JitType, types: Mapping[str, JitType]) -> dict[str, _WeightRole]:
     """The slots of a type that are parameters or buffers, in order, each with its role.
 
     torch lists only those that hold a tensor, so we ask a new module in which all of them do.
     """
     blank = C._create_module_with_type(module_type)
     placeholder = torch.empty(0, device="cpu")
-    for name, jit_type in attributes.items():
+    for name, jit_type in types.items():
         if C.TensorType.get().isSubtypeOf(jit_type) or jit_type.kind() == "TensorType":
             blank.setattr(name, placeholder)
-    roles = {name: "parameter" for name, _ in C.ParameterDict(blank).items()}
-    return roles | {name: "buffer" for name, _ in C.BufferDict(blank).items()}
+    roles: dict[str, _WeightRole] = {}
+    for name, _ in C.ParameterDict(blank).items():
+        roles[name] = "parameter"
+    for name, _ in C.BufferDict(blank).items():
+        roles[name] = "buffer"
+    return roles
 
 
-def _needs_probing(jit_type: Any) -> bool:
-    """Whether values of the type are lost on Python, could be shared, or want their own names."""
-    kinds = ("EnumType", "ClassType", "ListType", "DictType", "TensorType")
-    return jit_type.kind() in kinds or any(map(_needs_probing, items_of(jit_type)))
+def _needs_probing(jit_type: JitType) -> bool:
+    """Whether a container with items of this type must be read item by item.
+
+    Python may lack the class of an enum or an object, a list or dict may be shared, and a tensor
+    needs a name of its own.
+    """
+    if jit_type.kind() in ("EnumType", "ClassType", "ListType", "DictType", "TensorType"):
+        return True
+    return any(map(_needs_probing, items_of(jit_type)))
 
 
-def _flat(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple | dict):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _flat(item)
+def _flatten(value: Any) -> Iterator[Any]:
+    """Everything in nested lists, tuples and dicts, with the dicts' keys."""
+    if isinstance(value, dict):
+        yield from _flatten([*value.keys(), *value.values()])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _flatten(item)
     else:
         yield value
 
 
-def source_place(node: Any) -> str:
-    """Where a node was scripted or traced, for messages. Empty if that is unknown."""
+def source_place(node: JitNode) -> str:
+    """The source location at which a node was scripted or traced. Empty if that is unknown."""
     text = node.sourceRange()
-    places = re.findall(r'File "(.*)", line (\d+)', text) or re.findall(
-        r"^(\S.*)\((\d+)\): ", text, re.M
-    )
-    own = [place for place in places if "/torch/" not in place[0]]
-    return "{}, line {}".format(*(own or places)[0]) if places else ""
+    locations = _SCRIPTED_LOCATION.findall(text) or _TRACED_LOCATION.findall(text)
+    if not locations:
+        return ""
+    outside_torch = [(file, line) for file, line in locations if "/torch/" not in file]
+    file, line = (outside_torch or locations)[0]
+    return f"{file}, line {line}"
 
 
-def _refuse_hooks(wrapper: Any, module: Any, path: str) -> None:
+def _refuse_hooks(wrapper: ModuleWrapper | None, module: NativeModule, path: str) -> None:
     hooks = [*module._get_forward_pre_hooks(), *module._get_forward_hooks()]
-    for kind in ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks"):
-        hooks += getattr(wrapper, kind, {}).values()
-    for hook in hooks[:1]:
-        if code := getattr(hook, "__code__", None):
-            name, place = hook.__name__, f"{code.co_filename}, line {code.co_firstlineno}"
-        elif hasattr(hook, "graph"):
-            name, place = hook.name, next(filter(None, map(source_place, hook.graph.nodes())), "")
-        else:
-            name, place = repr(hook), ""
+    for table in _HOOK_TABLES:
+        hooks += getattr(wrapper, table, {}).values()
+    if hooks:
+        owner = path.removesuffix(".") or "at the root"
         raise UnsupportedError(
-            f"the module {path[:-1] or 'at the root'!r} has the hook {name!r}"
-            f"{place and f' (defined at {place})'}. Move its work into `forward`, or remove it."
+            f"the module {owner!r} has the hook {_describe_hook(hooks[0])}. "
+            "Move its work into `forward`, or remove it."
         )
+
+
+def _describe_hook(hook: Any) -> str:
+    """The name of a Python function or a scripted one, with its source location if it is known."""
+    code = getattr(hook, "__code__", None)
+    if code:
+        return f"{hook.__name__!r} (defined at {code.co_filename}, line {code.co_firstlineno})"
+    if not hasattr(hook, "graph"):
+        return repr(repr(hook))
+    for node in hook.graph.nodes():
+        location = source_place(node)
+        if location:
+            return f"{hook.name!r} (defined at {location})"
+    return repr(hook.name)
