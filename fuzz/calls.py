@@ -5,6 +5,7 @@ finding, and so is any error but a `CaskError` from torchcask's own code.
 """
 
 import copy
+import faulthandler
 import os
 import resource
 import signal
@@ -41,6 +42,7 @@ def call_in_a_child(loaded, calls):
 
 
 def _confine():
+    faulthandler.disable()  # The parent judges how the child ended.
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + MEMORY,) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -20,9 +20,8 @@ from fuzz.calls import call_in_a_child
 from tests.cases import more_scripts, programs, scripts
 from tests.support.forging import packed, records_of
 from tests.support.small import mlp, saved, with_files
-from torchcask.cli.listing import listing
-from torchcask.cli.summary import summarize, summary_lines
-from torchcask.cli.view.drawings import drawings
+from torchcask.cli.report import summary_lines
+from torchcask.cli.summary import listing, summarize
 from torchcask.records.packed import FRAMINGS, MAGIC
 
 SEPARATOR = b"\xff\xfe\xfd\xfc"
@@ -48,9 +47,9 @@ def read(file, calls=None):
         list(summary_lines(summarize(archive), all_weights=True))
         archive.verify()
         dict(archive.files)
-        for name, program in archive.programs.items():
-            list(listing(name, program, archive.details(name)))
-            list(drawings(archive, name))
+        for name in archive.programs:
+            list(listing(archive, name, with_types=True))
+            list(archive.kind(name).drawings.get()(archive, name))
     loaders = torchcask.load_exported, functools.partial(torchcask.load, restore_shapes=True)
     for loader in loaders if calls else ():
         with contextlib.suppress(torchcask.CaskError), warnings.catch_warnings():

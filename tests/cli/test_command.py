@@ -18,8 +18,8 @@ from tests.support.processes import command, python_command
 from tests.support.small import export, mlp, saved
 from torchcask.cli.diff import differences
 from torchcask.cli.elements import numbers
-from torchcask.cli.listing import listing
-from torchcask.cli.summary import summarize, summary_lines
+from torchcask.cli.report import summary_lines
+from torchcask.cli.summary import listing, summarize
 from torchcask.cli.view.page import render
 from torchcask.schema.manifest import View
 
@@ -93,7 +93,7 @@ def test_every_kind_of_program_can_be_shown_and_equals_itself(path, name):
     archive = torchcask.open(path)
     assert len(list(summary_lines(summarize(archive), True))) > 8
     assert "def " in "\n".join(
-        listing("forward", archive.programs["forward"], archive.details("forward"))
+        listing(archive, "forward", with_types=True)
     )
     assert b'"boxes":[[' in render(archive)
     assert list(differences(archive, torchcask.open(other), lambda _: None)) == []

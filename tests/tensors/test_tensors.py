@@ -15,7 +15,7 @@ from tests.support.processes import python
 from tests.support.small import LAYOUTS, both, export, loaded, mlp, reloaded, saved
 from tests.support.snapshots import frozen
 from torchcask.schema.arguments import ITEM_SIZES
-from torchcask.tensors.loading import stream_to
+from torchcask.tensors.streaming import stream_to
 
 
 def holding(**tensors):
@@ -252,9 +252,9 @@ def test_random_slices(layout):
 @pytest.mark.parametrize("layout", ["cask", "zip-deflated"])
 def test_streaming_to_a_device_fills_it_block_by_block(layout):
     big = torch.randint(0, 4, (20 << 20,), dtype=torch.uint8)
-    reader = torchcask.open(io.BytesIO(saved(holding(big=big), layout=layout))).reader
-    stream_to(reader, {"storages/0": torch.empty_like(big, device="meta")})
-    stream_to(reader, {"storages/0": (target := torch.empty_like(big))})
+    archive = torchcask.open(io.BytesIO(saved(holding(big=big), layout=layout)))
+    stream_to(archive.storages, {0: torch.empty_like(big, device="meta")})
+    stream_to(archive.storages, {0: (target := torch.empty_like(big))})
     assert torch.equal(target, big)
 
 
@@ -313,7 +313,7 @@ def test_storages_are_merged_by_address_only_where_it_is_one(monkeypatch):
     array = torch.arange(8.0).numpy()
     ep = holding(low=torch.from_numpy(array[:6]), high=torch.from_numpy(array[2:]))
     assert len(torchcask.open(io.BytesIO(saved(ep))).manifest.storages) == 1
-    monkeypatch.setattr("torchcask.tensors.storages._ADDRESSED", ())  # as on MPS
+    monkeypatch.setattr("torchcask.tensors.regions._ADDRESSED", ())  # as on MPS
     archive = torchcask.open(io.BytesIO(saved(ep)))
     assert len(archive.manifest.storages) == 2
     assert archive.tensors["high"].read().tolist() == [2, 3, 4, 5, 6, 7]

@@ -146,7 +146,7 @@ def load_exported(
             device=device, allow=allow, expected_opset_version=expected_opset_version
         )
         is_one = name is None or isinstance(name, str)
-        names = [name] if is_one else _listed(name, "name")
+        names: list[Any] = [name] if is_one else _listed(name, "name")
         if not all(each is None or isinstance(each, str) for each in names):
             raise UsageError(f"{name!r} is not a program's name, or a list of names. Give one.")
         chosen = [stored_program(store, each) for each in dict.fromkeys(names)]
@@ -192,7 +192,9 @@ def load_state(
         from torchcask.tensors.loading import Placement, chosen_device
 
         placement = Placement(chosen_device(device), mmap=mmap)
-        return decoding.load_state(store, placement, None if keys is None else _listed(keys, "keys"))
+        return decoding.load_state(
+            store, placement, None if keys is None else _listed(keys, "keys")
+        )
 
 
 def deserialize(

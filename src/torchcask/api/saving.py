@@ -170,7 +170,9 @@ def _encode_loaded(
             "real device; or, to copy the file, use torchcask.convert."
         )
     warn_of_extensions(origin.manifest)
-    contents = contents._replace(manifest=replace(contents.manifest, metadata=origin.manifest.metadata))
+    contents = contents._replace(
+        manifest=replace(contents.manifest, metadata=origin.manifest.metadata)
+    )
     return with_files(contents, stored_files(origin))
 
 
@@ -181,7 +183,9 @@ def _encode(program: object, opset_version: Mapping[str, int] | None) -> Content
         from torchcask.script.encoding import encode_script
 
         return encode_script(program, opset_version)
-    programs = dict(program) if isinstance(program, Mapping) and program else {"forward": program}
+    programs: Mapping[Any, Any] = {"forward": program}
+    if isinstance(program, Mapping) and program:
+        programs = program
     for name, each in programs.items():
         if not isinstance(each, torch.export.ExportedProgram):
             raise UnsupportedError(_not_a_program(each))
@@ -195,8 +199,8 @@ def _encode(program: object, opset_version: Mapping[str, int] | None) -> Content
 def _not_a_program(value: object) -> str:
     import torch
 
-    fault = f"a {type(value).__name__} is not a program."
+    fault = f"a {type(value).__name__} is not a program"
     programs = "torch.export.export(model, args), a dict of those by name, or a TorchScript module"
     if isinstance(value, torch.nn.Module):
-        return f"{fault} Give {programs}. For its weights alone, give its state_dict() to save_state."
-    return f"{fault} For a state dict or a checkpoint, use torchcask.save_state. `save` takes {programs}."
+        return f"{fault}. Give {programs}. For its weights alone, use save_state."
+    return f"{fault}. For a state dict, use torchcask.save_state. `save` takes {programs}."

@@ -149,7 +149,9 @@ def _with_roles(
     return (*merged.values(), *(field for field in fields if field.name not in merged))
 
 
-def _weights_by_object(script: s.Script, weights: Sequence[present.Weight]) -> dict[int, dict[str, Field]]:
+def _weights_by_object(
+    script: s.Script, weights: Sequence[present.Weight]
+) -> dict[int, dict[str, Field]]:
     """The fields that hold each module's parameters and buffers, with those roles."""
     positions = [
         {field.name: at for at, field in enumerate(stored.fields)} for stored in script.types
@@ -170,14 +172,16 @@ def _weights_by_object(script: s.Script, weights: Sequence[present.Weight]) -> d
     return found
 
 
-def _follow(script: s.Script, positions: Sequence[Mapping[str, int]], path: list[str]) -> int | None:
+def _follow(
+    script: s.Script, positions: Sequence[Mapping[str, int]], path: list[str]
+) -> int | None:
     """The object at a path of submodules. Those came last, so their positions were always right."""
     index = len(script.objects) - 1
     for name in path:
         each = script.objects[index]
         at = positions[each.type].get(name)
-        value = None if at is None else each.values[at]
-        if not (isinstance(value, str) and value.startswith("object:")):
+        reference = None if at is None else s.parse_reference(each.values[at])
+        if reference is None or reference.kind != "object":
             return None
-        index = int(value.removeprefix("object:"))
+        index = reference.number
     return index

@@ -112,6 +112,8 @@ def _file_digests(store: Store) -> dict[str, bytes]:
 
 def _extension_digests(store: Store) -> dict[str, list[bytes]]:
     return {
-        each.name: [_digest(store, extension_record(index, part)) for part in range(len(each.sizes))]
+        each.name: [
+            _digest(store, extension_record(index, part)) for part in range(len(each.sizes))
+        ]
         for index, each in enumerate(store.manifest.extensions)
     }

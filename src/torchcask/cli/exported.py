@@ -98,7 +98,7 @@ def spell_call(node: p.Node, program: p.Program) -> str:
 
 
 def listing(name: str, program: p.Program, details: Details | None) -> Iterator[str]:
-    """With `details`, each line ends in its result's type. The code is for people, and never run."""
+    """With `details`, each line ends in its result's type. The code is never run."""
     for index, (path, graph) in enumerate(program.graph.walk()):
         is_main = not path
         if is_main:

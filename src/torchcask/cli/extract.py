@@ -79,7 +79,7 @@ def _path(name: str, root: Path) -> Path:
     path = root.joinpath(*parts)
     if not Path(os.path.realpath(path)).is_relative_to(root):
         raise ForbiddenError(
-            f"a link would lead the attached file {name!r} out of the folder. Choose another folder."
+            f"a link would lead the attached file {name!r} out of the folder. Choose another."
         )
     return path
 

@@ -79,7 +79,9 @@ def convert(
             if destination.layout in _FOREIGN_LAYOUTS.values():
                 from torchcask.conversion.outgoing import Request, write_foreign
 
-                write_foreign(_as_store(found, stack), destination, Request(program, allow), progress)
+                write_foreign(
+                    _as_store(found, stack), destination, Request(program, allow), progress
+                )
             else:
                 contents = _as_contents(found)
                 total = sum(contents.manifest.payload_sizes().values())

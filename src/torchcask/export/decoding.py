@@ -151,7 +151,9 @@ def _assemble(
         constants=weights.with_roles("transient", "constant"),
         verifiers=[verifier_for(details.dialect)],
     )
-    unbacked = {symbols.symbols[name] for name, each in details.symbols.items() if each.hint is None}
+    unbacked = {
+        symbols.symbols[name] for name, each in details.symbols.items() if each.hint is None
+    }
     inline = {symbol: bounds for symbol, bounds in ranges.items() if symbol in unbacked}
     ep.graph_module.meta.update(meta, inline_constraints=inline)
     ep._guards_code = decode_guards(program.guards, program.convention)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.jit import _pickle
 
-from torchcask.schema.contents import Contents
 from torchcask.errors import (
     CaskWarning,
     InvalidError,
@@ -24,6 +23,7 @@ from torchcask.importers.torch_zip import TorchZip, needs_trust
 from torchcask.operators.naming import decode_operator
 from torchcask.operators.packages import import_advice
 from torchcask.operators.policy import TORCH_NAMESPACES
+from torchcask.schema.contents import Contents
 from torchcask.script.encoding import encode_script
 from torchcask.script.probes import C
 from torchcask.script.types import is_named_tuple

@@ -7,12 +7,12 @@ from typing import TypeVar
 import torch
 from msgspec.structs import replace
 
-from torchcask.schema.contents import AnyProgram
 from torchcask.errors import UnsupportedError
 from torchcask.operators import traits
 from torchcask.schema import arguments as a
 from torchcask.schema import program as p
 from torchcask.schema.arguments import Argument, leaves, map_leaves
+from torchcask.schema.contents import AnyProgram
 from torchcask.schema.manifest import Manifest
 from torchcask.schema.signatures import parse_signature
 from torchcask.values.arguments import decode_dtype

@@ -153,7 +153,9 @@ def _verify_programs(manifest: Manifest) -> None:
         require(entry.name.isidentifier(), f"the program name {entry.name!r} is no identifier")
         uses_modules = KINDS[entry.kind].uses_module_table
         require(uses_modules or len(programs) == 1, "a script is not the only program")
-        require(uses_modules == bool(manifest.modules), "its table of modules does not fit its kind")
+        require(
+            uses_modules == bool(manifest.modules), "its table of modules does not fit its kind"
+        )
         for index in entry.weights.values():
             verify_index(index, manifest.weights, "weight")
 

@@ -11,7 +11,7 @@ from torchcask.errors import CaskError, InvalidError, UnsupportedError, placed
 from torchcask.runtime.options import LoadOptions
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
-from torchcask.schema.script import Script, Shapes
+from torchcask.schema.script import Reference, Script, Shapes, parse_reference
 from torchcask.script.bodies import BodyDecoder, Target, link_script
 from torchcask.script.classes import TypeDecoder
 from torchcask.script.module import adopt, keep_on_meta
@@ -105,14 +105,15 @@ class _Builder:
             return a.Device(self._devices.get(leaf.name, leaf.name))
         return leaf
 
-    def _referred(self, reference: Argument) -> Any:
-        if not isinstance(reference, str):
-            return decode_argument(reference)
-        kind, _, rest = reference.partition(":")
-        if kind == "member":
-            number, _, name = rest.partition(".")
-            return self._decoder.member(int(number), name)
-        return self.tensors[int(rest)] if kind == "tensor" else self._objects[int(rest)]
+    def _referred(self, argument: Argument) -> Any:
+        match parse_reference(argument):
+            case Reference("tensor", row):
+                return self.tensors[row]
+            case Reference("object", row):
+                return self._objects[row]
+            case Reference("member", row, name):
+                return self._decoder.member(row, name)
+        return decode_argument(argument)
 
     @_torchs_refusals()
     def declare(self) -> None:

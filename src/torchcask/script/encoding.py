@@ -8,13 +8,14 @@ import torch
 from msgspec.structs import replace
 
 from torchcask import compat
-from torchcask.schema.contents import Contents
 from torchcask.errors import CaskError, UnsupportedError, placed
 from torchcask.limits import MAX_PATH_DEPTH, check_limit
 from torchcask.operators.linking import opsets
 from torchcask.operators.substitutes import ORIGINALS
+from torchcask.operators.traits import addresses_storage
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
+from torchcask.schema.contents import Contents
 from torchcask.schema.manifest import Role
 from torchcask.schema.program import Operator
 from torchcask.schema.script import Block, Script, Shapes, Statement
@@ -23,7 +24,6 @@ from torchcask.script import probes
 from torchcask.script.shapes import ShapeEncoder
 from torchcask.script.state import StateEncoder, source_place
 from torchcask.tensors.encoding import Home
-from torchcask.operators.traits import addresses_storage
 from torchcask.tensors.weights import WeightTable
 
 _KEPT_CALL = "prim::KeptCallMethod"
@@ -116,7 +116,9 @@ class _Bodies:
         statements = []
         for node in block.nodes():
             is_unused = node.kind() == "prim::Constant" and not node.hasUses()
-            if is_unused and node.output().type().kind() == "FunctionType":  # Its calls were inlined.
+            if (
+                is_unused and node.output().type().kind() == "FunctionType"
+            ):  # Its calls were inlined.
                 continue
             try:
                 statements.append(self._statement(node, numbers))

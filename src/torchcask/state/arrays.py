@@ -14,7 +14,8 @@ NumpyType: TypeAlias = np.dtype[Any]
 
 # The dtypes that torch has too, in this machine's byte order.
 _SHARED_WITH_TORCH = frozenset(
-    np.dtype(code).str for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()  # noqa: SIM905
+    np.dtype(code).str
+    for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()  # noqa: SIM905
 )
 
 

@@ -22,9 +22,9 @@ def encode_leaf(value: Any) -> s.Value:
     """It goes by the exact type: a subclass would come back as its base."""
     cls = type(value)
     if cls is float:
-        return value if math.isfinite(value) else encode_float(value)  # type: ignore[no-any-return]
+        return value if math.isfinite(value) else encode_float(value)
     if cls is int:
-        return value if -(2**63) <= value < 2**63 else s.BigInt(f"{value:x}")  # type: ignore[no-any-return]
+        return value if -(2**63) <= value < 2**63 else s.BigInt(f"{value:x}")
     if cls is str:
         return _encode_text(value)
     if value is None or cls is bool:

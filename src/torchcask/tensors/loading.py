@@ -93,7 +93,9 @@ def loading_tensors(
     build_tensors(manifest, [row for row in rows if row not in views], storages, built)
 
 
-def load_tensors(store: Store, rows: Iterable[int], placement: Placement) -> dict[int, torch.Tensor]:
+def load_tensors(
+    store: Store, rows: Iterable[int], placement: Placement
+) -> dict[int, torch.Tensor]:
     """`loading_tensors`, for a caller that has nothing to do meanwhile."""
     with loading_tensors(store, rows, placement) as built:
         pass

@@ -148,7 +148,7 @@ def regions(extents: Sequence[Extent]) -> list[Region]:
 
 
 def _sharing_memory(extents: Sequence[Extent]) -> list[list[int]]:
-    """Groups of their indices. Two storage objects can hold the same memory, as NumPy's views do."""
+    """Groups of their indices. Two storages can hold the same memory, as NumPy's views do."""
     by_storage: dict[int, list[int]] = {}
     for index, extent in enumerate(extents):
         by_storage.setdefault(extent.storage._cdata, []).append(index)

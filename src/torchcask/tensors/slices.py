@@ -78,7 +78,9 @@ def _plan(store: Store, selection: Selection) -> _Pending:
         # A copy lets go of the rest of the chunks, but would multiply an expanded tensor.
         return found.clone() if math.prod(view.shape) * item_size < len(memory) else found
 
-    spans = [Span(view.storage, run.start, memory[run.start - base : run.stop - base]) for run in runs]
+    spans = [
+        Span(view.storage, run.start, memory[run.start - base : run.stop - base]) for run in runs
+    ]
     return _Pending(spans, finish)
 
 

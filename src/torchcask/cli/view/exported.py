@@ -27,7 +27,9 @@ def drawings(store: Store, name: str) -> Iterator[Drawing]:
 
 
 class _Graph:
-    def __init__(self, program: p.Program, details: Details, types: list[str], is_main: bool) -> None:
+    def __init__(
+        self, program: p.Program, details: Details, types: list[str], is_main: bool
+    ) -> None:
         self._program = program
         self._details = details
         self._types = types  # of `details`, spelled

@@ -9,7 +9,7 @@ from torchcask.cli.spelling import operator_name, spell_type
 from torchcask.cli.view.boxes import Box, Boxes, Drawing, Group, label_of
 from torchcask.limits import MAX_DRAWN_NODES, check_limit
 from torchcask.schema.arguments import Argument, Text, spell_argument
-from torchcask.schema.script import Block, Method, Object, Script, Shapes, Statement, TensorShape
+from torchcask.schema.script import Block, Method, Object, Script, Shapes, Statement, TensorShape, parse_reference
 
 _LONGEST_CONSTANT = 80
 
@@ -72,7 +72,9 @@ class _Unfolded:
             self._boxes.append(Box("input", each.name, each.name, spelled))
         result = self._call(method.name, values, None)
         sources = result.boxes if result else ()
-        self._boxes.append(Box("output", "out", "out", script.spell(method.returns), inputs=sources))
+        self._boxes.append(
+            Box("output", "out", "out", script.spell(method.returns), inputs=sources)
+        )
         return Drawing(method.name, self._groups, self._boxes)
 
     def _type(self, declared: int, shape_rows: Sequence[int | None], number: int) -> str:
@@ -81,8 +83,9 @@ class _Unfolded:
         return spell_type(shape) if isinstance(shape, TensorShape) else self._script.spell(declared)
 
     def _object(self, value: _Value) -> Object | None:
-        if isinstance(value.fixed, str) and value.fixed.startswith("object:"):
-            return self._script.objects[int(value.fixed.removeprefix("object:"))]
+        reference = parse_reference(value.fixed)
+        if reference and reference.kind == "object":
+            return self._script.objects[reference.number]
         return None
 
     def _call(self, name: str, inputs: list[_Value], parent: int | None) -> _Value | None:

@@ -17,8 +17,8 @@ from torchcask.codecs.protobuf.attributes import decode_attributes, encode_attri
 from torchcask.codecs.protobuf.operators import DOMAIN, Name, onnx_names
 from torchcask.errors import InvalidError, LimitError, UnsupportedError
 from torchcask.limits import MAX_METADATA_BYTES, MAX_METADATA_ITEMS, check_limit
-from torchcask.schema.details import Details
 from torchcask.schema.contents import MANIFEST_SECTION, Contents, details_section, program_section
+from torchcask.schema.details import Details
 from torchcask.schema.program import Operator, Program
 from torchcask.schema.script import Script, Shapes
 from torchcask.version import FORMAT_VERSION
@@ -52,9 +52,10 @@ def _graph(model: ModelProto, is_main: bool) -> GraphProto:
     """The empty graph to fill next."""
     function = model.functions[0]
     node = function.node.add(domain=DOMAIN, op_type="Graph", output=[f"#graph{len(function.node)}"])
-    if is_main:
-        return model.graph
-    return node.attribute.add(name="graph", type=AttributeProto.GRAPH).g
+    graph: GraphProto = model.graph
+    if not is_main:
+        graph = node.attribute.add(name="graph", type=AttributeProto.GRAPH).g
+    return graph
 
 
 def _domains(program: Program | Script) -> dict[str, int]:
