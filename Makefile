@@ -39,7 +39,7 @@ bench: .venv/.dev
 
 fuzz: .venv/.dev
 	$(BIN)/uv pip install --python .venv atheris
-	set -e; for target in record_file zip_index schema protobuf; do \
+	set -e; for target in record_file zip_index schema state protobuf; do \
 		$(BIN)/python -m fuzz.run $$target $(FUZZ_SECONDS); done
 
 .venv/.base: pyproject.toml

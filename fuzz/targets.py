@@ -18,8 +18,10 @@ from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 import torchcask
 from fuzz.calls import call_in_a_child
 from tests.cases import more_scripts, programs, scripts
-from tests.support.forging import packed, records_of
-from tests.support.small import mlp, saved, with_files
+from tests.support.forging import packed, records_of, with_extension
+from tests.support.small import mlp, saved, saved_state
+from tests.support.states import plain_values
+from torchcask.cli.diff import differences
 from torchcask.cli.report import summary_lines
 from torchcask.cli.summary import listing, summarize
 from torchcask.records.packed import FRAMINGS, MAGIC
@@ -40,6 +42,21 @@ _SCRIPTED = (
 )  # fmt: skip
 
 
+@functools.cache
+def _other_state():
+    return torchcask.open(io.BytesIO(saved_state(_states()[0])))
+
+
+@functools.cache
+def _states():
+    values = plain_values()
+    values["bytes"] = values["bytes"][:-1]
+    values["integers"] = values["integers"][:-1]
+    model = torch.nn.BatchNorm1d(2)
+    tensors = [model.state_dict(), dict(model.named_parameters()), torch.eye(2).to_sparse()]
+    return [values, [*tensors, torch.nn.Buffer(torch.ones(1))], *values.values()]
+
+
 def read(file, calls=None):
     """With `calls`, it also loads the file and makes them."""
     data = file.getvalue()
@@ -50,6 +67,10 @@ def read(file, calls=None):
         for name in archive.programs:
             list(listing(archive, name, with_types=True))
             list(archive.kind(name).drawings.get()(archive, name))
+        list(differences(archive, _other_state(), lambda _: None))
+    with contextlib.suppress(torchcask.CaskError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torchcask.load_state(io.BytesIO(data))
     loaders = torchcask.load_exported, functools.partial(torchcask.load, restore_shapes=True)
     for loader in loaders if calls else ():
         with contextlib.suppress(torchcask.CaskError), warnings.catch_warnings():
@@ -88,14 +109,19 @@ def zip_index(data):
 
 @functools.cache
 def _originals(encoding):
+    """For the encoding "state", trees of state in JSON."""
+    if encoding == "state":
+        return [(records_of(saved_state(state, files=_FILES)), None) for state in _states()]
     built = [programs.CASES[name]() for name in _EXPORTED]
     built += [(scripts.CASES | more_scripts.CASES)[name]() for name in _SCRIPTED]
     found = [(records_of(saved(program, encoding=encoding)), calls) for program, calls in built]
-    return [*found, (records_of(with_files(mlp(), _FILES, encoding=encoding)), _MLP_CALLS)]
+    extended = with_extension(saved(mlp(), files=_FILES))
+    torchcask.convert(io.BytesIO(extended), converted := io.BytesIO(), encoding=encoding)
+    return [*found, (records_of(converted.getvalue()), _MLP_CALLS)]
 
 
 def _is_metadata(name):
-    return not name.startswith(("storages/", "files/"))
+    return not name.startswith(("storages/", "files/", "extensions/"))
 
 
 def _metadata(encoding, data):
@@ -114,7 +140,7 @@ def _metadata_seeds(encoding):
 
 
 def _file_seeds(*layouts):
-    return [with_files(mlp(), _FILES, layout=layout) for layout in layouts]
+    return [saved(mlp(), files=_FILES, layout=layout) for layout in layouts]
 
 
 # Name -> (the target, what makes its seeds).
@@ -122,5 +148,6 @@ TARGETS = {
     "record_file": (record_file, lambda: _file_seeds("cask", "protobuf")),
     "zip_index": (zip_index, lambda: _file_seeds("zip", "zip-deflated")),
     "schema": (functools.partial(_metadata, "json"), lambda: _metadata_seeds("json")),
+    "state": (functools.partial(_metadata, "state"), lambda: _metadata_seeds("state")),
     "protobuf": (functools.partial(_metadata, "protobuf"), lambda: _metadata_seeds("protobuf")),
 }

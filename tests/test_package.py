@@ -1,5 +1,6 @@
 """The public names, and the package as users install it."""
 
+import inspect
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import torchcask
 from tests.support.processes import python
 from tests.support.small import mlp
+from torchcask.kinds import KINDS, Part
 
 ROOT = Path(__file__).parent.parent
 
@@ -19,13 +21,32 @@ ROOT = Path(__file__).parent.parent
 def test_the_public_names():
     functions = [name for name in torchcask.__all__ if name.islower() and name[0] != "_"]
     assert functions == [
-        "convert", "deserialize", "distributed", "load", "load_exported", "open",
-        "register_op_handler", "register_upgrader", "save", "serialize",
+        "convert", "deserialize", "distributed", "info", "load", "load_exported", "load_state",
+        "open", "register_op_handler", "register_upgrader", "save", "save_state", "serialize",
     ]  # fmt: skip
     for name in torchcask.__all__:
         found = getattr(torchcask, name)
         assert not name.endswith("Error") or issubclass(found, torchcask.CaskError)
-    assert not hasattr(torchcask, "load_archive")
+    assert not hasattr(torchcask, "load_module")
+    assert set(torchcask.__all__) <= set(dir(torchcask))
+
+
+def test_every_public_function_has_a_reference():
+    public = [getattr(torchcask, name) for name in torchcask.__all__ if name != "__version__"]
+    assert all(each.__doc__ for each in public)
+    for function in [*filter(inspect.isfunction, public), torchcask.distributed.Reader]:
+        text = inspect.getdoc(function)
+        assert "Raises:" in text and "Example:" in text, function
+        signature = inspect.signature(function)
+        assert ("Returns:" in text) == (signature.return_annotation not in (None, "None"))
+        for name in signature.parameters:
+            assert f"\n    {name}: " in text, (function, name)
+
+
+def test_every_part_of_every_kind_of_program_exists():
+    parts = [part for kind in KINDS.values() for part in kind if isinstance(part, Part)]
+    assert len(parts) > 10
+    assert all(callable(part.get()) for part in parts)
 
 
 def test_open_needs_no_torch(path):

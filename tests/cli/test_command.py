@@ -92,9 +92,7 @@ def test_every_kind_of_program_can_be_shown_and_equals_itself(path, name):
     torchcask.save(program, other := path.with_suffix(".pb"))
     archive = torchcask.open(path)
     assert len(list(summary_lines(summarize(archive), True))) > 8
-    assert "def " in "\n".join(
-        listing(archive, "forward", with_types=True)
-    )
+    assert "def " in "\n".join(listing(archive, "forward", with_types=True))
     assert b'"boxes":[[' in render(archive)
     assert list(differences(archive, torchcask.open(other), lambda _: None)) == []
 

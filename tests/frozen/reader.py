@@ -20,24 +20,25 @@ def read_records(data):
         record = records[name] = data[place : place + size]
         found = [xxh3_64_digest(record[at : at + CHUNK]) for at in range(0, size, CHUNK)]
         assert b"".join(found) == base64.b64decode(checksums), name
-    return records
+    manifest = json.loads(records["manifest.json"])
+    assert not any(each.get("required") for each in manifest.get("extensions", ()))
+    return records, manifest
 
 
-def read_weight(records, manifest, row):
-    _, dtype, shape, storage, stride, *rest = manifest["tensors"][manifest["weights"][row][2]][0]
+def read_tensor(records, manifest, row):
+    _, dtype, shape, storage, stride, *rest = manifest["tensors"][row][0]
     flat = torch.frombuffer(bytearray(records[f"storages/{storage}"]), dtype=getattr(torch, dtype))
     return flat.as_strided(shape, stride, rest[0] if rest else 0)
 
 
 def run(data, *inputs):
-    records = read_records(data)
-    manifest, program = json.loads(records["manifest.json"]), json.loads(records["programs/0.json"])
-    rows, graph, given, values = (
-        manifest["programs"][0]["weights"],
-        program["graph"],
-        iter(inputs),
-        {},
-    )
+    records, manifest = read_records(data)
+    program = json.loads(records["programs/0.json"])
+    graph, given, values = program["graph"], iter(inputs), {}
+
+    def weight(target):
+        _, _, row = manifest["weights"][manifest["programs"][0]["weights"][target]]
+        return read_tensor(records, manifest, row)
 
     def argument(stored):
         if not isinstance(stored, list):
@@ -45,9 +46,7 @@ def run(data, *inputs):
         return float(stored[1]) if stored[0] == "float" else [argument(x) for x in stored[1]]
 
     for name, (role, _, *rest) in zip(graph["inputs"], program["inputs"], strict=True):
-        values[name] = (
-            next(given) if role == "user" else read_weight(records, manifest, rows[rest[0]])
-        )
+        values[name] = next(given) if role == "user" else weight(rest[0])
     for node in graph["nodes"]:
         name, operator, args, kwargs = node + [[], None][len(node) - 2 :]
         namespace, _, rest = program["operators"][operator][0].partition("::")

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -10,15 +11,17 @@ import torch
 from msgspec import NODEFAULT, inspect
 
 import torchcask
-from tests.frozen import reader
+from tests.frozen import reader, state_reader
 from tests.frozen.freeze import KEYWORDS, numbers, observed
-from tests.support.small import FORMATS
+from tests.support.small import FORMATS, saved_state
+from torchcask.archive import format1
 from torchcask.archive.pair import Document
 from torchcask.records.interface import Record
 from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.schema.expressions import FUNCTIONS
 from torchcask.schema.manifest import Manifest
 from torchcask.schema.script import Script, Shapes
+from torchcask.schema.state import State
 from torchcask.version import FORMAT_VERSION
 
 HERE = Path(__file__).parent
@@ -85,7 +88,16 @@ def test_a_reader_written_from_the_docs_runs_a_frozen_file():
         assert_results([results], expected_for(folder, "plain")["results"])
 
 
-def describe_schema():
+def test_a_reader_written_from_the_docs_reads_state():
+    weight = numbers(3, 4).t()
+    state = {"weight": weight, "run": [7, 0.5, "name", None, (True, float("inf"))], 3: {}}
+    found = state_reader.read_state(saved_state(state))
+    assert torch.equal(found.pop("weight"), state.pop("weight"))
+    assert found == state
+
+
+def describe_structs(*roots):
+    """The definition of each struct that the roots are made of, by its name."""
     structs = {}
 
     def spell(kind):
@@ -100,11 +112,10 @@ def describe_schema():
                 return name
             case inspect.UnionType():
                 names = sorted(map(spell, kind.types))
-                return (
-                    "Argument"
-                    if "arguments.Settings" in names and len(names) == 20
-                    else " | ".join(names)
-                )
+                if "state.Reference" in names:
+                    return "Value"
+                is_argument = "arguments.Settings" in names and len(names) == 20
+                return "Argument" if is_argument else " | ".join(names)
             case inspect.LiteralType():
                 return " | ".join(sorted(map(repr, kind.values)))
             case inspect.VarTupleType():
@@ -120,12 +131,28 @@ def describe_schema():
         shown = "" if each.required else f" = {json.dumps(default)}"
         return f"  {each.name}: {spell(each.type)}{shown}\n"
 
-    for root in (Record, Manifest, Document, Script, Shapes):
+    for root in roots:
         spell(inspect.type_info(root))
+    return structs
+
+
+def describe_schema():
+    structs = describe_structs(Record, Manifest, Document, Script, Shapes, State)
     dtypes = "".join(f"  {name}: {size}\n" for name, size in sorted(ITEM_SIZES.items()))
     functions = "".join(f"  {name}: {n or 'any'}\n" for name, (n, _) in sorted(FUNCTIONS.items()))
     tables = [f"Bytes of each dtype\n{dtypes}", f"Arguments of each function\n{functions}"]
     return "\n".join([f"Format {FORMAT_VERSION}\n", *sorted(structs.values()), *tables])
+
+
+def test_the_types_that_decode_format_1_are_the_released_ones():
+    def unqualified(text):
+        return re.sub(r"\b[a-z]+1?\.(?=[A-Z])", "", text)
+
+    structs = describe_structs(Record, format1.Manifest, Document, format1.Script, Shapes)
+    released = (HERE / "format-1/schema.txt").read_text().split("\n\n")[1:-2]
+    assert sorted(unqualified(each).strip() for each in structs.values()) == sorted(
+        map(unqualified, released)
+    )
 
 
 def test_the_schema_is_the_documented_one(tmp_path):

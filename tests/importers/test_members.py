@@ -15,7 +15,7 @@ from tests.importers.test_convert import Stateful, converted, edited, jit_of, lo
 from tests.script.test_modules import hooked
 from tests.support.forging import forged, setting
 from tests.support.processes import command
-from tests.support.small import FORMATS, export, mlp, saved, script, trace, with_files
+from tests.support.small import FORMATS, export, mlp, saved, script, trace
 
 X = torch.ones(2, 4)
 FILES = {"labels.txt": "heron,otter", ".config": "größe", "a/archive_format": "", "b/data.pkl": "1"}
@@ -35,7 +35,7 @@ def with_member(data, name, content=b"1"):
 def test_extra_files_are_kept_in_every_layout_and_go_back_out(tmp_path):
     torch.jit._serialization.save(script(nn.ReLU()), file := io.BytesIO(), _extra_files=dict(FILES))
     assert dict(opened(converted(file.getvalue())).files) == AS_BYTES
-    data = with_files(mlp(), FILES)
+    data = saved(mlp(), files=FILES)
     onnx.checker.check_model(converted(data, layout="protobuf"))
     for layout, encoding in FORMATS:
         path = tmp_path / f"{layout}-{encoding}"
@@ -50,12 +50,12 @@ def test_extra_files_are_kept_in_every_layout_and_go_back_out(tmp_path):
 def test_a_file_that_a_pt2_cannot_hold_is_named(tmp_path):
     data = converted(with_member(pt2_of(mlp()), "extra/picture", b"\xff"))
     assert "'picture'" in losses(data, tmp_path / "a.pt2")
-    climbing = forged(with_files(mlp(), {"a": "1"}), manifest=setting("files", 0, 0, to="../../a"))
+    climbing = forged(saved(mlp(), files={"a": "1"}), manifest=setting("files", 0, 0, to="../../a"))
     assert "'../../a'" in losses(climbing.getvalue(), tmp_path / "b.pt2")
 
 
 def test_attached_files_are_checked_listed_and_compared(tmp_path):
-    data = with_files(mlp(), FILES)
+    data = saved(mlp(), files=FILES)
     damaged = data.replace(b"heron", b"Heron")
     assert torch.equal(torchcask.load(io.BytesIO(damaged))(X), mlp().module()(X))
     for read in (opened(damaged).verify, lambda: opened(damaged).files["labels.txt"]):
@@ -69,7 +69,7 @@ def test_attached_files_are_checked_listed_and_compared(tmp_path):
         with pytest.raises(error):
             torchcask.open(forged(data, manifest=setting("files", *keys, to=value)))
     (tmp_path / "a").write_bytes(data)
-    (tmp_path / "b").write_bytes(with_files(mlp(), {"labels.txt": "heron", "new": ""}))
+    (tmp_path / "b").write_bytes(saved(mlp(), files={"labels.txt": "heron", "new": ""}))
     assert "labels.txt" in command("inspect", "a", cwd=tmp_path).stdout
     lines = command("diff", "a", "b", cwd=tmp_path).stdout.splitlines()
     assert {"  labels.txt: changed", "  new: added", "  .config: removed"} < set(lines)

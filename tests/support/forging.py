@@ -25,9 +25,14 @@ def packed(records, layout="cask"):
 
 
 def forged(source, **edits):
-    """Each of `manifest`, `program` and `details` is a function that changes that record's JSON."""
+    """Each keyword names a record, and is a function that changes its JSON."""
     records = records_of(source if isinstance(source, bytes) else saved(source))
-    names = {"manifest": "manifest.json", "program": "programs/0.json", "details": "details/0.json"}
+    names = {
+        "manifest": "manifest.json",
+        "program": "programs/0.json",
+        "details": "details/0.json",
+        "state": "state.json",
+    }
     for what, edit in edits.items():
         edit(value := json.loads(records[names[what]]))
         records[names[what]] = json.dumps(value).encode()
@@ -53,3 +58,15 @@ def setting(*keys, to):
         value[keys[-1]] = to
 
     return edit
+
+
+EXTENSION_RECORDS = {"extensions/0-0": b"some kernels", "extensions/0-1": b""}
+
+
+def with_extension(data, required=False, **more_fields):
+    """The bytes of the file with a made-up extension."""
+    records = EXTENSION_RECORDS | records_of(data)
+    manifest = json.loads(records["manifest.json"])
+    extension = {"name": "example.made-up", "required": required, "sizes": [12, 0]}
+    manifest.update(extensions=[extension], **more_fields)
+    return packed(records | {"manifest.json": json.dumps(manifest).encode()}).getvalue()

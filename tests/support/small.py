@@ -39,11 +39,9 @@ def saved(program, **options):
     return file.getvalue()
 
 
-def with_files(program, files, **options):
-    """The bytes of a file with attachments, which come by way of a .pt2."""
-    torch.export.save(program, theirs := io.BytesIO(), extra_files=files)
-    torchcask.convert(io.BytesIO(theirs.getvalue()), ours := io.BytesIO(), **options)
-    return ours.getvalue()
+def saved_state(state, **options):
+    torchcask.save_state(state, file := io.BytesIO(), **options)
+    return file.getvalue()
 
 
 def loaded(program, **options):

@@ -222,7 +222,7 @@ SIZE_OPERATORS = _names(
     sym_constrain_range sym_constrain_range_for_size sym_is_contiguous sym_numel sym_size
     sym_storage_offset sym_stride
     """,
-) | _names("torch", "sym_int sym_ite sym_max sym_min sym_not sym_sum")
+) | _names("torch", "sym_int sym_not")
 
 
 def computes_size(operator: Operator) -> bool:
@@ -249,6 +249,7 @@ INTEGER_PRESERVING = (
         """,
     )
     | _names("python", "add eq ge gt le lt mul ne sub")
+    | _names("torch", "sym_ite sym_max sym_min sym_sum")
 )
 
 

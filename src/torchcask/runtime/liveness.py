@@ -2,7 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from torchcask.operators.traits import aliased_arguments, written_arguments
+from torchcask.operators.traits import (
+    aliased_arguments,
+    may_return_undeclared_view,
+    written_arguments,
+)
 from torchcask.schema.arguments import Argument, leaves
 from torchcask.schema.program import FETCH, Graph, Node, Operator, Program
 
@@ -41,11 +45,11 @@ def _value_names(arguments: Iterable[Argument]) -> list[str]:
 
 
 def _aliased_values(node: Node, operators: Sequence[Operator]) -> list[str]:
-    """The values that the node's result may be a view of. Without a schema, that is any."""
+    """The values that the node's result may be a view of. Where no schema says, that is any."""
     if node.operator == FETCH:
         return []
     operator = operators[node.operator]
-    if operator.schema is None:
+    if may_return_undeclared_view(operator):
         return _value_names(node.arguments())
     return _value_names(aliased_arguments(operator, node))
 

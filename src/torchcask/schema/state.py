@@ -46,6 +46,7 @@ class ArrayType(Row, frozen=True, tag="array_type"):
     code: str  # as in NumPy's array interface: `<f4`, `|S5`, `<M8[ns]`, `|V12`
     fields: tuple[ArrayField, ...] | None = None  # of a structured dtype
     shape: tuple[int, ...] = ()  # of a field that is itself an array
+    aligned: bool = False  # whether its fields lie where a C compiler would put them
 
 
 class ArrayLeaf(Row, frozen=True, tag="array"):

@@ -39,7 +39,7 @@ def _describe(dtype: NumpyType) -> ArrayType:
     for name in base.names:
         field_type, offset, *_title = base.fields[name]
         fields.append(ArrayField(name, _describe(field_type), offset))
-    return ArrayType(base.str, tuple(fields), dtype.shape)
+    return ArrayType(base.str, tuple(fields), dtype.shape, base.isalignedstruct)
 
 
 def decode_array_type(stored: ArrayType) -> NumpyType:
@@ -51,7 +51,7 @@ def decode_array_type(stored: ArrayType) -> NumpyType:
             "offsets": [field.offset for field in stored.fields],
             "itemsize": dtype.itemsize,
         }
-        dtype = np.dtype(structure)
+        dtype = np.dtype(structure, align=stored.aligned)
     return np.dtype((dtype, stored.shape)) if stored.shape else dtype
 
 

@@ -75,6 +75,8 @@ def _replacement(value: object) -> str:
     cls = type(value)
     if isinstance(value, type):
         return "its name"
+    if isinstance(value, torch.export.ExportedProgram):
+        return "it with torchcask.save, or its state_dict,"
     if hasattr(cls, "state_dict"):
         return "its state_dict()"
     if isinstance(value, torch.Generator | np.random.RandomState):

@@ -9,7 +9,16 @@ from torchcask.cli.spelling import operator_name, spell_type
 from torchcask.cli.view.boxes import Box, Boxes, Drawing, Group, label_of
 from torchcask.limits import MAX_DRAWN_NODES, check_limit
 from torchcask.schema.arguments import Argument, Text, spell_argument
-from torchcask.schema.script import Block, Method, Object, Script, Shapes, Statement, TensorShape, parse_reference
+from torchcask.schema.script import (
+    Block,
+    Method,
+    Object,
+    Script,
+    Shapes,
+    Statement,
+    TensorShape,
+    parse_reference,
+)
 
 _LONGEST_CONSTANT = 80
 
