@@ -85,7 +85,8 @@ def _checksummed(
     """Passes the blocks on, and appends the checksum of each chunk to `checksums`."""
     chunk_hash = xxh3_64()
     done = 0
-    for block in map(memoryview, blocks):
+    for given in blocks:
+        block = memoryview(given)
         rest = block
         while rest:
             part = rest[: CHUNK - done % CHUNK]

@@ -211,7 +211,7 @@ class Members:
             raise DamagedError(f"{path!r} lies outside the zip. {FETCH_AGAIN}")
         header = self.source.read(info.header_offset, header_size)
         signature, name_size, extra_size = LOCAL_HEADER.unpack_from(header)
-        start = info.header_offset + LOCAL_HEADER.size + name_size + extra_size
+        start: int = info.header_offset + LOCAL_HEADER.size + name_size + extra_size
         stored_size = info.compress_size if info.compress_type else info.file_size
         fits = start + stored_size <= self.source.size
         if not (signature == _LOCAL_SIGNATURE and header.endswith(name) and fits):
