@@ -1,69 +1,96 @@
-"""Names the files that people mistake for ours, with the way out of each."""
+"""Recognises the files that people mistake for ours, and says what to do with each."""
 
-from typing import Literal
+import posixpath
+from typing import Literal, TypeAlias
 
 from torchcask.errors import CaskError, DamagedError, ForeignFileError
 
 _EXPORT = "Export the model with torch.export.export, and give that to torchcask.save."
 _CONVERT = "Run `torchcask convert` on it."
+_SAVE_PICKLED_STATE = (
+    "Or read it with torch.load(..., weights_only=True), and give that to torchcask.save_state."
+)
+
+_UTF8_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_MARKUP_STARTS = (b"<!doctype", b"<html", b"<head", b"<?xml", b"<body", b"<!--")
+# These are the signatures of gzip, zstd, xz and bzip2.
+_COMPRESSED_STARTS = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh")
+_PICKLE_PROTOCOLS = b"\2\3\4\5"
 
 
 def foreign_file(head: bytes) -> CaskError:
     """The error for a file that starts with `head`, and not with one of our signatures."""
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return ForeignFileError("it is empty. The download or copy failed; fetch it again.")
-    if b"CSK" in head[:12] and head[8:9] != b"{":
-        mangled = (
-            head[1:4] != b"CSK"
-            or head[0] in b"\t?"
-            or head[4:7] in (b"\n\x1a\n", b"\r\r\n", b"\r\n\x1a")
+    # A safetensors file has a brace after the size of its header, and any text may follow.
+    if b"CSK" not in head[:12] or head[8:9] == b"{":
+        return ForeignFileError(f"it is {_describe(head)}")
+    if _was_copied_as_text(head):
+        return DamagedError(
+            "its first bytes changed, as a text-mode transfer changes them. Copy it again in "
+            "binary mode (for git: `*.cask binary` in .gitattributes)."
         )
-        if mangled and len(head) >= 8:
-            return DamagedError(
-                "its first bytes changed, as a text-mode transfer changes them. Copy it again in "
-                "binary mode (for git: `*.cask binary` in .gitattributes)."
-            )
-        return DamagedError("its first bytes are damaged or cut short. Fetch it again.")
+    return DamagedError("its first bytes are damaged or cut short. Fetch it again.")
+
+
+def _was_copied_as_text(head: bytes) -> bool:
+    """Whether a cask's signature has changed in one of the ways that text is converted."""
+    if len(head) < 8:
+        return False
+    # Re-encoding the first byte as several moves the letters after it.
+    was_reencoded = head[1:4] != b"CSK"
+    # The first byte becomes a tab without its high bit, and `?` if it is replaced.
+    was_made_ascii = head[0] in b"\t?"
+    has_other_line_ends = head[4:7] in (b"\n\x1a\n", b"\r\r\n", b"\r\n\x1a")
+    return was_reencoded or was_made_ascii or has_other_line_ends
+
+
+def _describe(head: bytes) -> str:
+    """What a file that starts with `head` is, and what to do with it."""
+    text = head.removeprefix(_UTF8_BYTE_ORDER_MARK).lstrip().lower()
     if text.startswith(b"version ") and b"git-lfs" in text:
-        what = "a git-lfs pointer, not the file itself. Run `git lfs pull`."
-    elif text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<body", b"<!--")):
-        what = "an HTML or XML page, likely a server's error or login page. Check the download URL."
-    elif head[8:10] in (b'{"', b"{}") and head[5:8] == bytes(3):
-        what = f"a safetensors file: weights without a program. {_EXPORT}"
-    elif head[4:8] == b"PTMF":
-        what = (
+        return "a git-lfs pointer, not the file itself. Run `git lfs pull`."
+    if text.startswith(_MARKUP_STARTS):
+        return "an HTML or XML page, likely a server's error or login page. Check the download URL."
+    # The size of a safetensors header takes eight bytes, of which the highest are zero.
+    if head[8:10] in (b'{"', b"{}") and head[5:8] == bytes(3):
+        return (
+            f"a safetensors file: weights without a program. {_EXPORT} Or read it with "
+            "safetensors.torch.load_file, and give that to torchcask.save_state."
+        )
+    if head[4:8] == b"PTMF":
+        return (
             "a TorchScript flatbuffer, for mobile. If you trust it, read it with "
             "torch.jit._serialization.load, and give that module to torchcask.save."
         )
-    elif head[4:6] == b"ET" and head[6:8].isdigit():
-        what = f"an ExecuTorch program, which is compiled for its own runtime. {_EXPORT}"
-    elif head.startswith(b"\x80") and head[1:2] in b"\2\3\4\5":
-        what = f"a pickle, as from an old torch.save. {_EXPORT}"
-    elif head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh")):
-        what = "compressed (gzip, zstd, xz or bzip2). Decompress it first."
-    elif text.startswith(b'{"torchcask":'):
-        what = "the index of a directory. Give the directory itself."
-    elif head[0] == 8 and head[2:3] == b"\x12":
-        what = "an ONNX model that torchcask did not write, or a damaged one. Get the original."
-    else:
-        what = f"not a torchcask file, or its start is damaged: {head[:8]!r}. Check the path."
-    return ForeignFileError(f"it is {what}")
+    if head[4:6] == b"ET" and head[6:8].isdigit():
+        return f"an ExecuTorch program, which is compiled for its own runtime. {_EXPORT}"
+    if head.startswith(b"\x80") and head[1:2] in _PICKLE_PROTOCOLS:
+        return f"a pickle, as from an old torch.save. {_EXPORT} {_SAVE_PICKLED_STATE}"
+    if head.startswith(_COMPRESSED_STARTS):
+        return "compressed (gzip, zstd, xz or bzip2). Decompress it first."
+    if text.startswith(b'{"torchcask":'):
+        return "the index of a directory. Give the directory itself."
+    # These are the protobuf tags of an ONNX model's `ir_version` and `producer_name`.
+    if head[0:1] == b"\x08" and head[2:3] == b"\x12":
+        return "an ONNX model that torchcask did not write, or a damaged one. Get the original."
+    return f"not a torchcask file, or its start is damaged: {head[:8]!r}. Check the path."
 
 
-ZipKind = Literal["pt2", "old pt2", "package", "torchscript", "old torchscript", "checkpoint"]
+ZipKind: TypeAlias = Literal[
+    "pt2", "old pt2", "package", "torchscript", "old torchscript", "checkpoint"
+]
 
 
 def torch_zip_kind(paths: list[str]) -> ZipKind | None:
-    """Which of torch's own formats a zip with these members is."""
-    # The user's extra files may have any name.
-    own = [path for path in paths if "extra" not in path.split("/")[1:2]]
-    names = {path.rpartition("/")[2] for path in own}
+    """Which of torch's own formats a zip with these members is in, if any."""
+    torch_paths = [path for path in paths if not _is_extra_file(path)]
+    names = {posixpath.basename(path) for path in torch_paths}
     if "archive_format" in names:
         return "pt2"
     if "serialized_exported_program.json" in names:
         return "old pt2"
-    if any(path.endswith("/.data/extern_modules") for path in own):
+    if any(path.endswith("/.data/extern_modules") for path in torch_paths):
         return "package"
     if "constants.pkl" in names:
         return "torchscript"
@@ -72,7 +99,12 @@ def torch_zip_kind(paths: list[str]) -> ZipKind | None:
     return "checkpoint" if "data.pkl" in names else None
 
 
-_ZIPS: dict[ZipKind | None, str] = {
+def _is_extra_file(path: str) -> bool:
+    """Whether a member is in `<top folder>/extra`, where the user's files may have any name."""
+    return path.split("/")[1:2] == ["extra"]
+
+
+_ZIP_DESCRIPTIONS: dict[ZipKind | None, str] = {
     "pt2": f"a .pt2 file from torch.export.save. {_CONVERT}",
     "old pt2": (
         "a .pt2 file from torch 2.7 or earlier. Export the model again with this torch, and give "
@@ -88,14 +120,15 @@ _ZIPS: dict[ZipKind | None, str] = {
         "a TorchScript file from torch 1.2 or earlier, with a model.json. With a torch from 1.3 to "
         "1.13, torch.jit.load it and torch.jit.save it again. Then run `torchcask convert` on that."
     ),
-    "checkpoint": f"a pickled checkpoint from torch.save. {_EXPORT}",
+    "checkpoint": f"a pickled checkpoint from torch.save. {_EXPORT} {_SAVE_PICKLED_STATE}",
     None: "a zip without a torchcask.json. Unpack it if it holds a cask; or fetch it again.",
 }
 
 
 def foreign_zip(paths: list[str], listings: int) -> CaskError:
+    """The error for a zip of these members that has `listings` index files instead of one."""
     if listings:
         return ForeignFileError(
             f"the zip holds {listings} programs. Unpack it and load one folder."
         )
-    return ForeignFileError(f"it is {_ZIPS[torch_zip_kind(paths)]}")
+    return ForeignFileError(f"it is {_ZIP_DESCRIPTIONS[torch_zip_kind(paths)]}")
