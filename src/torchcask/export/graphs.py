@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from torchcask.errors import CaskError, InvalidError, UnsupportedError, placed
 from torchcask.export.names import check_identifier, check_path
+from torchcask.export.native import NodeTarget
 from torchcask.export.notes import NoteDecoder, NoteEncoder
 from torchcask.limits import MAX_NESTING, check_limit
 from torchcask.operators.handlers import handler_of
@@ -22,21 +23,43 @@ from torchcask.values.arguments import decode_argument, encode_argument, unstora
 from torchcask.values.classes import find_class
 from torchcask.values.trees import decode_tree, encode_tree
 
+# The function through which export calls a `torch.autograd.Function`.
+_AUTOGRAD_FUNCTION_CALLER = "_call_custom_autograd_function_in_pre_dispatch"
+
 
 class GraphEncoder:
+    """Encodes the graphs of one program.
+
+    Attributes:
+        operators: The operators that the graphs call.
+        described: Each graph's metadata, by the `id` of the encoded graph.
+        embedded: The tensors that are attributes of graphs, by their names as weights.
+    """
+
     def __init__(self, notes: NoteEncoder) -> None:
-        self._notes = notes
         self.operators: Table[p.Operator] = Table()
-        self.described: dict[int, GraphNotes] = {}  # by the id of the stored graph
+        self.described: dict[int, GraphNotes] = {}
         self.embedded: dict[str, torch.Tensor] = {}
-        self._numbers: dict[int, tuple[int, Any]] = {}
+        self._notes = notes
+        self._rows_by_id: dict[int, int] = {}
+        self._targets: list[NodeTarget] = []  # kept alive, so that no other object gets their ids
 
     def encode(
         self, module: fx.GraphModule, path: str = "", weights: Container[str] = ()
     ) -> p.Graph:
+        """Encodes a graph and its subgraphs.
+
+        Args:
+            module: The graph, with its attributes.
+            path: The names of the attributes that lead to a subgraph, each after a `/`.
+            weights: The names of the inputs that are weights.
+        """
         check_limit("the nesting of graphs", path.count("/"), MAX_NESTING)
-        inputs, nodes, output = [], [], None
-        attributes: dict[str, Any] = {}
+        inputs: list[fx.Node] = []
+        calls: list[fx.Node] = []
+        output: fx.Node | None = None
+        stored_nodes: list[p.Node] = []
+        attributes: dict[str, p.GraphAttribute] = {}
         try:
             for node in module.graph.nodes:
                 if node.op == "placeholder":
@@ -44,24 +67,36 @@ class GraphEncoder:
                 elif node.op == "output":
                     output = node
                 else:
-                    nodes.append((node, self._node(node, module, path, attributes)))
-            result = output and encode_argument(output.args[0], self._other)
+                    calls.append(node)
+                    stored_nodes.append(self._node(node, module, path, attributes))
+            result = None if output is None else encode_argument(output.args[0], self._reference)
         except CaskError:
+            # Entering `placed` for each node would slow every save.
             with placed(f"node {node.name!r}"):
                 raise
         if output is None:
             raise UnsupportedError("a graph has no output node. Export it again.")
-        notes = [self._notes.encode(n.meta, n.name in weights) for n in inputs]
-        notes += [self._notes.encode(n.meta) for n in (*(node for node, _ in nodes), output)]
-        names = tuple(node.name for node in inputs)
-        graph = p.Graph(names, tuple(stored for _, stored in nodes), result, attributes)
-        meta = self._notes.plain(module.meta)
-        self.described[id(graph)] = GraphNotes(tuple(notes), output.name, meta)
+        graph = p.Graph(
+            inputs=tuple(node.name for node in inputs),
+            nodes=tuple(stored_nodes),
+            output=result,
+            attributes=attributes,
+        )
+        notes = [self._notes.encode(node.meta, is_weight=node.name in weights) for node in inputs]
+        notes += [self._notes.encode(node.meta) for node in (*calls, output)]
+        self.described[id(graph)] = GraphNotes(
+            notes=tuple(notes), output_name=output.name, meta=self._notes.plain(module.meta)
+        )
         return graph
 
     def _node(
-        self, node: fx.Node, module: fx.GraphModule, path: str, attributes: dict[str, Any]
+        self,
+        node: fx.Node,
+        module: fx.GraphModule,
+        path: str,
+        attributes: dict[str, p.GraphAttribute],
     ) -> p.Node:
+        """Encodes a node. An attribute that it fetches is added to `attributes`."""
         if node.op == "get_attr":
             name = str(node.target)
             if name not in attributes:
@@ -70,25 +105,30 @@ class GraphEncoder:
             return p.Node(node.name, p.FETCH, (Text(name),))
         if node.op != "call_function":
             raise UnsupportedError(f"it is a {node.op}. Give the result of torch.export.export.")
-        args = tuple(
-            [a.name if type(a) is fx.Node else encode_argument(a, self._other) for a in node.args]
-        )
-        kwargs = {k: encode_argument(v, self._other) for k, v in node.kwargs.items()}
-        return p.Node(node.name, self._operator(node.target), args, kwargs or None)
+        args: list[Argument] = []
+        for argument in node.args:
+            if type(argument) is fx.Node:  # most arguments are, and this spares them a call
+                args.append(argument.name)
+            else:
+                args.append(encode_argument(argument, self._reference))
+        kwargs = {key: encode_argument(each, self._reference) for key, each in node.kwargs.items()}
+        return p.Node(node.name, self._operator(node.target), tuple(args), kwargs or None)
 
-    def _operator(self, op: Any) -> int:
-        if id(op) not in self._numbers:
-            self._numbers[id(op)] = self.operators.add(encode_operator(op)), op
-        return self._numbers[id(op)][0]
+    def _operator(self, target: NodeTarget) -> int:
+        if id(target) not in self._rows_by_id:
+            self._rows_by_id[id(target)] = self.operators.add(encode_operator(target))
+            self._targets.append(target)
+        return self._rows_by_id[id(target)]
 
-    def _other(self, value: Any) -> Argument:
+    def _reference(self, value: object) -> Argument:
+        """Encodes an argument that is a node or an operator."""
         if isinstance(value, fx.Node):
             return value.name
         if isinstance(value, torch._ops.OperatorBase) or handler_of(value):
             return OperatorRef(self._operator(value))
         return unstorable(value)
 
-    def _attribute(self, value: Any, path: str, node: fx.Node) -> Any:
+    def _attribute(self, value: Any, path: str, node: fx.Node) -> p.GraphAttribute:
         if isinstance(value, fx.GraphModule):
             return self.encode(value, path)
         if isinstance(value, torch.Tensor):
@@ -96,92 +136,146 @@ class GraphEncoder:
             self.embedded[name] = value
             return p.Embedded(name)
         if not isinstance(value, pytree.TreeSpec):
-            return unstorable(value)
-        function = getattr(getattr(value.context, "value", None), "func", None)
+            unstorable(value)  # which raises
+        # `flat_apply` is given its function as a pytree whose context is a `_ConstantFunction`.
+        constant = getattr(value.context, "value", None)
+        function = getattr(constant, "func", None)
         if function is None:
             return p.Structure(encode_tree(value))
-        if getattr(function, "__name__", "") == "_call_custom_autograd_function_in_pre_dispatch":
+        if getattr(function, "__name__", "") == _AUTOGRAD_FUNCTION_CALLER:
             function = _autograd_function(node)
         return p.Function(self._operator(function))
 
 
 def _autograd_function(node: fx.Node) -> AutogradFunction:
-    """The class is the first argument of the call, by its dotted name."""
+    """The class that the users of `node` call.
+
+    Each is a `flat_apply`, whose third argument is the class's dotted name.
+    """
     names = {user.args[2] for user in node.users}
-    module, _, name = str(names.pop()).rpartition(".") if len(names) == 1 else ("", "", "")
-    if cls := find_class(Global(module, name), torch.autograd.Function):
-        return AutogradFunction(cls)
+    if len(names) == 1:
+        module, _, name = str(names.pop()).rpartition(".")
+        cls = find_class(Global(module, name), torch.autograd.Function)
+        if cls:
+            return AutogradFunction(cls)
     raise UnsupportedError("it calls an autograd Function that has no name. Use a custom operator.")
 
 
+class DecodedGraph(NamedTuple):
+    """What a `GraphModule` is made from."""
+
+    root: torch.nn.Module  # holds the graph's attributes
+    graph: fx.Graph
+    meta: Mapping[str, Any]
+
+
 class GraphDecoder:
+    """Decodes the graphs of one program."""
+
     def __init__(
         self,
-        ops: Sequence[Any],
+        ops: Sequence[NodeTarget],
         notes: NoteDecoder,
         described: Iterator[GraphNotes],
         weight: Callable[[str], torch.Tensor],
     ) -> None:
-        self._ops, self._notes, self._described, self._weight = ops, notes, described, weight
+        """`described` gives the graphs' metadata in the order of `Graph.walk`."""
+        self._ops = ops
+        self._notes = notes
+        self._described = described
+        self._weight = weight
 
-    def decode(self, stored: p.Graph) -> tuple[torch.nn.Module, fx.Graph, Mapping[str, Any]]:
-        """A module with the graph's attributes, the graph, and its module's metadata."""
+    def decode(self, stored: p.Graph) -> DecodedGraph:
         described = next(self._described)
-        root, graph = torch.nn.Module(), fx.Graph()
-        for name in sorted(stored.attributes):  # as `Graph.walk` goes
-            *path, last = check_path(name, "graph attribute", fx.GraphModule).split(".")
-            owner = root
-            for part in path:
-                owner = owner._modules.setdefault(part, torch.nn.Module())  # type: ignore[assignment]
-            setattr(owner, last, self._attribute(stored.attributes[name]))
-        values: dict[str, fx.Node] = {}
-
-        def other(argument: Argument) -> Any:
-            if isinstance(argument, str):
-                return values[argument]
-            return (
-                self._ops[argument.index]
-                if isinstance(argument, OperatorRef)
-                else decode_argument(argument)
-            )
-
-        def add(name: str, op: str, target: Any, args: Any = (), kwargs: Any = None) -> None:
-            node = values[name] = graph.create_node(
-                op, target, args, kwargs, check_identifier(name, "node")
-            )
-            if node.name != name:  # FX steers clear of some names that export then gives
-                node.name = graph._graph_namespace._obj_to_name[node] = name
-
+        root = self._root(stored)
+        builder = _GraphBuilder(self._ops)
         for name in stored.inputs:
-            add(name, "placeholder", name)
+            builder.add_input(name)
         for node in stored.nodes:
-            args = tuple([decode_argument(argument, other) for argument in node.args])
-            if node.operator == p.FETCH:
-                add(node.name, "get_attr", args[0])
-            else:
-                kwargs = {
-                    check_identifier(k, "argument"): decode_argument(v, other)
-                    for k, v in (node.kwargs or {}).items()
-                }
-                add(node.name, "call_function", self._ops[node.operator], args, kwargs)
-        if described.output_name in values:
-            raise InvalidError(f"the name {described.output_name!r} is taken")
-        add(described.output_name, "output", "output", (decode_argument(stored.output, other),))
-        for made, note in zip(values.values(), described.notes, strict=True):
+            builder.add_node(node)
+        builder.add_output(described.output_name, stored.output)
+        for made, note in zip(builder.nodes.values(), described.notes, strict=True):
             made.meta = self._notes.decode(note)
-        return root, graph, {key: decode_argument(value) for key, value in described.meta.items()}
+        meta = {key: decode_argument(value) for key, value in described.meta.items()}
+        return DecodedGraph(root, builder.graph, meta)
 
-    def _attribute(self, attribute: p.Graph | p.Embedded | p.Structure | p.Function) -> Any:
+    def _root(self, stored: p.Graph) -> torch.nn.Module:
+        """A module that has the graph's attributes, each at its attribute path."""
+        root = torch.nn.Module()
+        # Subgraphs take their metadata from `described`, so they go in the order of `Graph.walk`.
+        for path in sorted(stored.attributes):
+            check_path(path, "graph attribute", fx.GraphModule)
+            *submodules, name = path.split(".")
+            owner: Any = root
+            for submodule in submodules:
+                owner = owner._modules.setdefault(submodule, torch.nn.Module())
+            setattr(owner, name, self._attribute(stored.attributes[path]))
+        return root
+
+    def _attribute(self, attribute: p.GraphAttribute) -> object:
         match attribute:
             case p.Embedded(weight):
                 return self._weight(weight)
             case p.Structure(tree):
                 return decode_tree(tree)
             case p.Function(operator):
+                # Few programs need this private module, and importing it registers an operator.
                 from torch._higher_order_ops.flat_apply import _ConstantFunction
 
                 return pytree.tree_structure(_ConstantFunction(self._ops[operator]))
-        root, graph, meta = self.decode(attribute)
-        module = fx.GraphModule(root, graph)
-        module.meta.update(meta)
+        subgraph = self.decode(attribute)
+        module = fx.GraphModule(subgraph.root, subgraph.graph)
+        module.meta.update(subgraph.meta)
         return module
+
+
+class _GraphBuilder:
+    """Builds one FX graph, whose nodes get exactly the stored names."""
+
+    def __init__(self, ops: Sequence[NodeTarget]) -> None:
+        self.graph = fx.Graph()
+        self.nodes: dict[str, fx.Node] = {}
+        self._ops = ops
+
+    def add_input(self, name: str) -> None:
+        self._create(name, "placeholder", name)
+
+    def add_node(self, node: p.Node) -> None:
+        args = tuple([decode_argument(argument, self._resolve) for argument in node.args])
+        if node.operator == p.FETCH:
+            self._create(node.name, "get_attr", args[0])
+            return
+        kwargs = {}
+        for key, argument in (node.kwargs or {}).items():
+            check_identifier(key, "argument")
+            kwargs[key] = decode_argument(argument, self._resolve)
+        self._create(node.name, "call_function", self._ops[node.operator], args, kwargs)
+
+    def add_output(self, name: str, result: Argument) -> None:
+        if name in self.nodes:
+            raise InvalidError(f"the name {name!r} is taken")
+        self._create(name, "output", "output", (decode_argument(result, self._resolve),))
+
+    def _create(
+        self,
+        name: str,
+        op: str,
+        target: NodeTarget,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        check_identifier(name, "node")
+        node = self.graph.create_node(op, target, args, kwargs, name)
+        if node.name != name:
+            # FX avoids the names of builtins, such as `input`, but export gives them to nodes.
+            node.name = name
+            self.graph._graph_namespace._obj_to_name[node] = name
+        self.nodes[name] = node
+
+    def _resolve(self, argument: Argument) -> object:
+        """Decodes an argument that is a node or an operator."""
+        if isinstance(argument, str):
+            return self.nodes[argument]
+        if isinstance(argument, OperatorRef):
+            return self._ops[argument.index]
+        return decode_argument(argument)

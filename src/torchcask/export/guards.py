@@ -1,4 +1,7 @@
-"""Guards: torch keeps them as Python source, and we as trees. The source is parsed, never run."""
+"""Guards, from the Python source that torch keeps to expression trees, and back.
+
+The source is parsed and never run. In it, `L['x']` is the caller's argument `x`.
+"""
 
 import ast
 import re
@@ -9,11 +12,12 @@ import torch
 
 from torchcask import compat
 from torchcask.errors import UnsupportedError
+from torchcask.export.native import FakeValue, SymNumber
 from torchcask.limits import MAX_NESTING, check_limit, limited_text
 from torchcask.runtime.structure import keys_of
 from torchcask.schema.arguments import encode_float
 from torchcask.schema.expressions import MATH_FUNCTIONS, Call, Expression, Probe, spell
-from torchcask.schema.program import Convention
+from torchcask.schema.program import Convention, Tree
 
 # fmt: off
 _OPERATORS: dict[type, str] = {
@@ -23,11 +27,13 @@ _OPERATORS: dict[type, str] = {
     ast.Not: "not", ast.And: "and", ast.Or: "or", ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt",
     ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
 }
+# How torch spells the functions that it does not call by our name for them.
 _SPELLINGS = {
     "float": "torch.sym_float", "round_to": "round",
     "is_dense": "IsNonOverlappingAndDenseIndicator",
     **{name: f"math.{name}" for name in ("floor", "ceil", "trunc", *MATH_FUNCTIONS)},
 }
+# Our name for each function that a guard may call.
 _FUNCTIONS = {text: name for name, text in _SPELLINGS.items()} | {
     "min": "min", "max": "max", "abs": "abs", "round": "round", "float": "float", "int": "trunc",
     "torch.sym_min": "min", "torch.sym_max": "max", "torch.sym_not": "not",
@@ -36,47 +42,60 @@ _FUNCTIONS = {text: name for name, text in _SPELLINGS.items()} | {
 }
 # fmt: on
 
-
-# What tracing calls a size, stride or offset of the tensor that an example input was a view of.
+# A size, stride or offset of an input's base: the tensor that the example input was a view of.
 _OF_BASE = re.compile(r"L\[[^ ]*?\._base\.(?:(?:size|stride)\(\)\[\d+\]|storage_offset\(\))")
 
 
-def without_bases(sources: Sequence[str], inputs: Sequence[Any]) -> list[str]:
-    """Restates guards on the tensors that the example `inputs` were views of: a call has none.
+def without_bases(sources: Sequence[str], inputs: Sequence[FakeValue]) -> list[str]:
+    """Rewrites the guards that mention an input's base, which a later input need not have.
 
-    Each such number becomes the size or stride of an input that equals it. If there is none the
-    graph cannot depend on it, and the guard goes.
+    Each size, stride or offset of a base is replaced by one of the `inputs` that equals it. If none
+    does, the graph cannot depend on that number, and the guard is dropped.
     """
     if not any("._base." in source for source in sources):
         return list(sources)
-    spellings: dict[str, str] = {}
-    for at, value in enumerate(inputs):
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            numbers: dict[str, Any] = {
-                f"size()[{dim}]": size for dim, size in enumerate(value.shape)
-            }
-            numbers |= {f"stride()[{dim}]": step for dim, step in enumerate(value.stride())}
-            numbers["storage_offset()"] = value.storage_offset()
-            for what, number in numbers.items():
-                for name in _sources_of(number):
-                    spellings.setdefault(name, f"L['flat_args'][{at}].{what}")
-    kept = [s for s in sources if spellings.keys() >= set(_OF_BASE.findall(s))]
-    return [_OF_BASE.sub(lambda match: spellings[match[0]], source) for source in kept]
+    replacements: dict[str, str] = {}
+    for index, value in enumerate(inputs):
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            continue
+        for accessor, number in _geometry(value).items():
+            for name in _source_names(number):
+                replacements.setdefault(name, f"L['flat_args'][{index}].{accessor}")
+    rewritten = []
+    for source in sources:
+        if all(name in replacements for name in _OF_BASE.findall(source)):
+            rewritten.append(_OF_BASE.sub(lambda match: replacements[match[0]], source))
+    return rewritten
 
 
-def _sources_of(number: Any) -> Iterator[str]:
-    if isinstance(number, torch.SymInt):
-        shape_env = number.node.shape_env
-        for symbol, sources in shape_env.var_to_sources.items():
-            if shape_env.replace(symbol) == number.node.expr:
-                yield from map(compat.source_name, sources)
+def _geometry(tensor: torch.Tensor) -> dict[str, SymNumber]:
+    """A tensor's sizes, strides and offset, by the code with which a guard reads each."""
+    numbers: dict[str, SymNumber] = {}
+    for dim, size in enumerate(tensor.shape):
+        numbers[f"size()[{dim}]"] = size
+    for dim, stride in enumerate(tensor.stride()):
+        numbers[f"stride()[{dim}]"] = stride
+    numbers["storage_offset()"] = tensor.storage_offset()
+    return numbers
+
+
+def _source_names(number: SymNumber) -> Iterator[str]:
+    """Every name by which a guard may refer to a symbolic number."""
+    if not isinstance(number, torch.SymInt):
+        return
+    shape_env = number.node.shape_env
+    for symbol, sources in shape_env.var_to_sources.items():
+        if shape_env.replace(symbol) == number.node.expr:
+            yield from map(compat.source_name, sources)
 
 
 def encode_guards(sources: Sequence[str], convention: Convention) -> tuple[Expression, ...]:
-    parser, guards = _Parser(convention), []
+    parser = _Parser(convention)
+    guards = []
     for source in sources:
         try:
-            guards.append(parser.parse(ast.parse(source, mode="eval").body, 0))
+            tree = ast.parse(source, mode="eval")
+            guards.append(parser.parse(tree.body, depth=0))
         except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError):
             raise UnsupportedError(
                 f"the guard {source[:300]!r} is not arithmetic on the inputs' sizes, so it could "
@@ -86,13 +105,16 @@ def encode_guards(sources: Sequence[str], convention: Convention) -> tuple[Expre
 
 
 def decode_guards(guards: Sequence[Expression], convention: Convention) -> list[str]:
-    """In torch's notation, for its tools. We enforce the trees."""
+    """The guards as source, for torch's tools. A loaded program itself enforces the trees."""
     paths = []
     for name, tree in convention.parameters():
         paths += tree.leaf_paths(f"L[{name!r}]")
-    # A key with no literal, such as an enum's member, leaves only the input's number.
-    paths = [path if _is_path(path) else f"L['flat_args'][{at}]" for at, path in enumerate(paths)]
-    return list(limited_text("the guards", (spell(guard, paths, _SPELLINGS) for guard in guards)))
+    for index, path in enumerate(paths):
+        # A dict's key may have no literal, as with an enum's member. Then the input goes by number.
+        if not _is_path(path):
+            paths[index] = f"L['flat_args'][{index}]"
+    sources = (spell(guard, paths, _SPELLINGS) for guard in guards)
+    return list(limited_text("the guards", sources))
 
 
 def _is_path(text: str) -> bool:
@@ -103,7 +125,7 @@ def _is_path(text: str) -> bool:
 
 
 def _path(node: ast.expr) -> list[Any]:
-    """`L['x'].mask[0]` as `['x', 'mask', 0]`."""
+    """The keys that lead to an input: `L['x'].mask[0]` gives `['x', 'mask', 0]`."""
     match node:
         case ast.Name("L"):
             return []
@@ -114,35 +136,51 @@ def _path(node: ast.expr) -> list[Any]:
     raise ValueError
 
 
+def _child_index(tree: Tree, key: object) -> int:
+    """Which child of a pytree a key selects. Anything but a dict may also be indexed by number."""
+    keys = keys_of(tree)
+    if key in keys or "dict" in tree.kind:
+        return keys.index(key)
+    return range(len(keys)).index(key)  # type: ignore[arg-type]
+
+
 class _Parser:
+    """Parses guards. Anything that is not arithmetic on the inputs raises a built-in error."""
+
     def __init__(self, convention: Convention) -> None:
-        self._convention, self._parameters = convention, convention.parameters()
+        self._convention = convention
+        parameters = convention.parameters()
+        self._names = [name for name, _ in parameters]
+        self._trees = [tree for _, tree in parameters]
+        self._positional_count = len(convention.inputs.children[0].children)
 
     def _input(self, node: ast.expr) -> int:
-        """The place among the flat inputs of the one that `node` names."""
-        root, *path = _path(node)
-        names = [name for name, _ in self._parameters]
-        positional = len(self._convention.inputs.children[0].children)
-        if root in names:
-            at = names.index(str(root))
+        """The index, among the flattened inputs, of the input that `node` names."""
+        root, *keys = _path(node)
+        if root in self._names:
+            parameter = self._names.index(root)
         elif root == "flat_args":
-            return range(self._convention.inputs.count_leaves()).index(path[0])
-        elif isinstance(key := path.pop(0), str):  # one of a `**root`
-            at = names.index(key, positional)
-        else:  # one of a `*root`
-            name = f"{root}_{key}"
-            at = names.index(name) if name in names else range(positional).index(key)
-        start = sum(before.count_leaves() for _, before in self._parameters[:at])
-        tree = self._parameters[at][1]
-        for key in path:
-            keys = keys_of(tree)
-            by_name = key in keys or "dict" in tree.kind
-            at = (keys if by_name else range(len(keys))).index(key)
-            start += sum(before.count_leaves() for before in tree.children[:at])
-            tree = tree.children[at]
+            return range(self._convention.inputs.count_leaves()).index(keys[0])
+        else:
+            parameter = self._variadic_parameter(root, keys.pop(0))
+        index = sum(earlier.count_leaves() for earlier in self._trees[:parameter])
+        tree = self._trees[parameter]
+        for key in keys:
+            child = _child_index(tree, key)
+            index += sum(earlier.count_leaves() for earlier in tree.children[:child])
+            tree = tree.children[child]
         if tree.kind != "leaf":
             raise ValueError
-        return start
+        return index
+
+    def _variadic_parameter(self, root: str, key: Any) -> int:
+        """Which parameter `root[key]` is, where `forward` takes `*root` or `**root`."""
+        if isinstance(key, str):
+            return self._names.index(key, self._positional_count)
+        name = f"{root}_{key}"
+        if name in self._names:
+            return self._names.index(name)
+        return range(self._positional_count).index(key)
 
     def parse(self, node: ast.expr, depth: int) -> Expression:
         check_limit("the nesting of a guard", depth, MAX_NESTING)
@@ -157,16 +195,12 @@ class _Parser:
                 return encode_float(value)
             case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as value)):
                 return self.parse(ast.Constant(-value), depth)
-            case ast.Name("inf" | "nan" as name) | ast.Attribute(
-                ast.Name("math"), "inf" | "nan" as name
-            ):
+            case ast.Name("inf" | "nan" as name):
                 return encode_float(float(name))
-            case ast.BinOp(left, ast.Add() | ast.Mult() as op, right):
-                chain = [right]
-                while isinstance(left, ast.BinOp) and type(left.op) is type(op):
-                    chain.insert(0, left.right)
-                    left = left.left
-                return call(_OPERATORS[type(op)], left, *chain)
+            case ast.Attribute(ast.Name("math"), "inf" | "nan" as name):
+                return encode_float(float(name))
+            case ast.BinOp(op=ast.Add() | ast.Mult()):
+                return call(_OPERATORS[type(node.op)], *_chained_operands(node))
             case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
                 return call(_OPERATORS[type(operator)], left, right)
             case ast.UnaryOp(unary, operand):
@@ -184,5 +218,17 @@ class _Parser:
                 return Probe(self._input(source), "storage_offset")
             case ast.Call(function, args, []):
                 known = _FUNCTIONS[ast.unparse(function)]
-                return call("round_to" if known == "round" and len(args) == 2 else known, *args)
+                if known == "round" and len(args) == 2:
+                    known = "round_to"
+                return call(known, *args)
         return Probe(self._input(node), "value")
+
+
+def _chained_operands(node: ast.BinOp) -> list[ast.expr]:
+    """The operands of `a + b + c`. Nested as Python has them, a long sum would be too deep."""
+    operands = []
+    left: ast.expr = node
+    while isinstance(left, ast.BinOp) and type(left.op) is type(node.op):
+        operands.append(left.right)
+        left = left.left
+    return [left, *reversed(operands)]

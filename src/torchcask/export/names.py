@@ -1,4 +1,4 @@
-"""FX pastes names into the source that it runs, so those from a file must be harmless there."""
+"""Checks on the names from a file, which FX pastes into the Python source that it runs."""
 
 import re
 
@@ -11,6 +11,7 @@ _ESCAPES = re.compile(r'["\\]')
 
 
 def check_identifier(name: str, what: str) -> str:
+    """Returns a name that FX will write as a variable or a keyword, or refuses it."""
     if not name.isidentifier():
         raise ForbiddenError(
             f"the {what} {name[:200]!r} is not an identifier, as FX needs. {_ADVICE}"
@@ -19,15 +20,17 @@ def check_identifier(name: str, what: str) -> str:
 
 
 def check_quotable(name: str, what: str) -> str:
+    """Returns a name that FX will write as a string, or refuses it."""
     if _ESCAPES.search(name) or not name.isprintable():
         raise ForbiddenError(f"the {what} {name[:200]!r} would be read as code by FX. {_ADVICE}")
     return name
 
 
 def check_path(name: str, what: str, owner: type | None = None) -> str:
-    """A dotted name that becomes attributes, the first of them on an instance of `owner`."""
+    """Returns an attribute path, or refuses it. It starts on an instance of `owner`, if given."""
     check_name(check_quotable(name, what), what)
-    if owner and hasattr(owner, first := name.partition(".")[0]):
+    first = name.partition(".")[0]
+    if owner and hasattr(owner, first):
         raise ForbiddenError(
             f"the {what} {name!r} would replace FX's attribute {first!r}. {_ADVICE}"
         )

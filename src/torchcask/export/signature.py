@@ -1,6 +1,6 @@
 """The graph signature and the calling conventions, to the schema and back."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch.export import ExportedProgram
 from torch.export import graph_signature as gs
@@ -8,26 +8,26 @@ from torch.export.exported_program import ModuleCallSignature
 
 from torchcask.errors import UnsupportedError
 from torchcask.export.names import check_identifier
+from torchcask.export.native import FakeValue
 from torchcask.schema import program as p
 from torchcask.values.arguments import decode_argument, encode_argument
 from torchcask.values.trees import decode_tree, encode_tree
 
-_PORTS: dict[Any, Any] = {
+_PORTS: dict[str, type] = {
     "tensor": gs.TensorArgument,
     "int": gs.SymIntArgument,
     "float": gs.SymFloatArgument,
     "bool": gs.SymBoolArgument,
     "token": gs.TokenArgument,
 }
-_INPUTS: dict[Any, gs.InputKind] = {
+_INPUTS: dict[str, gs.InputKind] = {
     "user": gs.InputKind.USER_INPUT,
     "parameter": gs.InputKind.PARAMETER,
-    "transient": gs.InputKind.BUFFER,
     "buffer": gs.InputKind.BUFFER,
     "constant": gs.InputKind.CONSTANT_TENSOR,
     "token": gs.InputKind.TOKEN,
 }
-_OUTPUTS: dict[Any, gs.OutputKind] = {
+_OUTPUTS: dict[p.OutputRole, gs.OutputKind] = {
     "user": gs.OutputKind.USER_OUTPUT,
     "loss": gs.OutputKind.LOSS_OUTPUT,
     "buffer_mutation": gs.OutputKind.BUFFER_MUTATION,
@@ -37,42 +37,61 @@ _OUTPUTS: dict[Any, gs.OutputKind] = {
     "input_gradient": gs.OutputKind.GRADIENT_TO_USER_INPUT,
     "token": gs.OutputKind.TOKEN,
 }
-_NAMES = {value: key for table in (_PORTS, _INPUTS, _OUTPUTS) for key, value in table.items()}
+_PORT_KINDS: dict[type, Any] = {cls: kind for kind, cls in _PORTS.items()}
+_INPUT_ROLES: dict[gs.InputKind, Any] = {kind: role for role, kind in _INPUTS.items()}
+_OUTPUT_ROLES = {kind: role for role, kind in _OUTPUTS.items()}
+
+# One of torch's descriptions of a value in a signature, such as a `TensorArgument`.
+_ArgumentSpec: TypeAlias = Any
 
 
-def encode_port(argument: Any) -> p.Port:
+def encode_port(argument: _ArgumentSpec) -> p.Port:
     if isinstance(argument, gs.ConstantArgument):
         return p.Port("constant", argument.name, encode_argument(argument.value))
-    if type(argument) not in _NAMES:
+    if type(argument) not in _PORT_KINDS:
         raise UnsupportedError(
             f"node {argument.name!r} is a native script object ({argument.class_fqn}), whose state "
             "is opaque. Keep that state in tensors."
         )
-    return p.Port(_NAMES[type(argument)], argument.name)
+    return p.Port(_PORT_KINDS[type(argument)], argument.name)
 
 
-def decode_port(port: p.Port) -> Any:
+def decode_port(port: p.Port) -> _ArgumentSpec:
     if port.kind == "constant":
         return gs.ConstantArgument(port.name, decode_argument(port.value))
     return _PORTS[port.kind](port.name)
 
 
 def encode_input(spec: gs.InputSpec, stored_type: p.Type | None) -> p.Input:
-    port, role = encode_port(spec.arg), _NAMES[spec.kind]
+    port = encode_port(spec.arg)
+    role = _INPUT_ROLES[spec.kind]
     if role == "buffer":
+        # A non-persistent buffer has a role of its own.
         return p.Input("buffer" if spec.persistent else "transient", port, spec.target)
     return p.Input(
-        role, port, spec.target, stored_type if role == "user" else None, spec.persistent
+        role=role,
+        port=port,
+        target=spec.target,
+        type=stored_type if role == "user" else None,
+        persistent=spec.persistent,
     )
 
 
 def decode_input(stored: p.Input) -> gs.InputSpec:
-    persistent = {"buffer": True, "transient": False}.get(stored.role, stored.persistent)
-    return gs.InputSpec(_INPUTS[stored.role], decode_port(stored.port), stored.target, persistent)
+    argument = decode_port(stored.port)
+    if stored.role in ("buffer", "transient"):
+        persistent = stored.role == "buffer"
+        return gs.InputSpec(gs.InputKind.BUFFER, argument, stored.target, persistent)
+    return gs.InputSpec(_INPUTS[stored.role], argument, stored.target, stored.persistent)
 
 
 def encode_output(spec: gs.OutputSpec, stored_type: p.Type | None) -> p.Output:
-    return p.Output(_NAMES[spec.kind], encode_port(spec.arg), spec.target, stored_type)
+    return p.Output(
+        role=_OUTPUT_ROLES[spec.kind],
+        port=encode_port(spec.arg),
+        target=spec.target,
+        type=stored_type,
+    )
 
 
 def decode_output(stored: p.Output) -> gs.OutputSpec:
@@ -82,32 +101,38 @@ def decode_output(stored: p.Output) -> gs.OutputSpec:
 def encode_convention(signature: ModuleCallSignature) -> p.Convention:
     names = signature.forward_arg_names
     return p.Convention(
-        encode_tree(signature.in_spec),
-        encode_tree(signature.out_spec),
-        None if names is None else tuple(names),
-        tuple(map(encode_port, signature.inputs)),
-        tuple(map(encode_port, signature.outputs)),
+        inputs=encode_tree(signature.in_spec),
+        outputs=encode_tree(signature.out_spec),
+        parameter_names=None if names is None else tuple(names),
+        input_ports=tuple(map(encode_port, signature.inputs)),
+        output_ports=tuple(map(encode_port, signature.outputs)),
     )
 
 
 def decode_convention(stored: p.Convention) -> ModuleCallSignature:
-    names = stored.parameter_names
     for name, _ in stored.parameters():
         check_identifier(name, "argument")
-    return ModuleCallSignature(
-        list(map(decode_port, stored.input_ports)),
-        list(map(decode_port, stored.output_ports)),
-        decode_tree(stored.inputs),
-        decode_tree(stored.outputs),
-        None if names is None else [check_identifier(name, "argument") for name in names],
+    signature = ModuleCallSignature(
+        inputs=list(map(decode_port, stored.input_ports)),
+        outputs=list(map(decode_port, stored.output_ports)),
+        in_spec=decode_tree(stored.inputs),
+        out_spec=decode_tree(stored.outputs),
     )
+    if stored.parameter_names is not None:
+        names = [check_identifier(name, "argument") for name in stored.parameter_names]
+        signature.forward_arg_names = names
+    return signature
 
 
-def user_values(ep: ExportedProgram) -> list[Any]:
+def user_values(ep: ExportedProgram) -> list[FakeValue]:
     """The fake tensor, symbol or constant of each of the caller's inputs."""
-    pairs = zip(ep.graph.find_nodes(op="placeholder"), ep.graph_signature.input_specs, strict=True)
-    return [
-        getattr(spec.arg, "value", node.meta.get("val"))
-        for node, spec in pairs
-        if spec.kind == gs.InputKind.USER_INPUT
-    ]
+    placeholders = ep.graph.find_nodes(op="placeholder")
+    values = []
+    for node, spec in zip(placeholders, ep.graph_signature.input_specs, strict=True):
+        if spec.kind != gs.InputKind.USER_INPUT:
+            continue
+        if isinstance(spec.arg, gs.ConstantArgument):
+            values.append(spec.arg.value)
+        else:
+            values.append(node.meta.get("val"))
+    return values

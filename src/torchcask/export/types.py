@@ -1,11 +1,12 @@
 """The types of a graph's values: fake tensors and symbolic numbers, to the schema and back."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from torchcask.errors import UnknownClassError, UnsupportedError
+from torchcask.export.native import FakeValue, SymNumber
 from torchcask.export.symbols import SymbolDecoder, SymbolEncoder
 from torchcask.limits import MAX_NESTING, check_limit
 from torchcask.schema import program as p
@@ -22,24 +23,20 @@ from torchcask.values.arguments import (
 )
 from torchcask.values.classes import find_class, name_of
 
-_SYMBOLIC: dict[type, Any] = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+_SYMBOLIC: dict[type, Literal["int", "float", "bool"]] = {
+    torch.SymInt: "int",
+    torch.SymFloat: "float",
+    torch.SymBool: "bool",
+}
 
 
-def encode_type(value: Any, symbols: SymbolEncoder, depth: int = 0) -> p.Type:
-    """Of a tensor, only what is not its data."""
+def encode_type(value: FakeValue, symbols: SymbolEncoder, depth: int = 0) -> p.Type:
+    """The type of a value. A tensor's data is never read."""
     check_limit("the nesting of a type", depth, MAX_NESTING)
     if isinstance(value, torch.Tensor):
-        if not hasattr(type(value), "__tensor_flatten__"):
-            return _encode_tensor(value, symbols)
-        names, context = value.__tensor_flatten__()  # type: ignore[attr-defined]
-        items = tuple(encode_type(getattr(value, name), symbols, depth + 1) for name in names)
-        outer = _encode_tensor(value, symbols)
-        try:
-            return p.SubclassType(
-                outer, name_of(type(value)), tuple(names), items, encode_context(context)
-            )
-        except UnsupportedError:
-            return outer
+        if hasattr(type(value), "__tensor_flatten__"):
+            return _encode_subclass(value, symbols, depth)
+        return _encode_tensor(value, symbols)
     if type(value) in _SYMBOLIC:
         return p.SymbolicType(_SYMBOLIC[type(value)], symbols.value(value))
     if isinstance(value, list | tuple):
@@ -48,33 +45,58 @@ def encode_type(value: Any, symbols: SymbolEncoder, depth: int = 0) -> p.Type:
     return p.ConstantType(encode_argument(value))
 
 
+def _encode_subclass(value: FakeValue, symbols: SymbolEncoder, depth: int) -> p.Type:
+    """If the class or its context cannot be stored, this is the type of a plain tensor."""
+    names, context = value.__tensor_flatten__()
+    items = tuple(encode_type(getattr(value, name), symbols, depth + 1) for name in names)
+    outer = _encode_tensor(value, symbols)
+    try:
+        return p.SubclassType(
+            outer=outer,
+            cls=name_of(type(value)),
+            names=tuple(names),
+            items=items,
+            context=encode_context(context),
+        )
+    except UnsupportedError:
+        return outer
+
+
 def _encode_tensor(tensor: torch.Tensor, symbols: SymbolEncoder) -> p.TensorType:
-    # A FakeTensor answers each of these in Python, and the meta tensor under it knows them too.
     device = tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
+    # A FakeTensor answers each question slowly, in Python. The meta tensor under it has the same
+    # answers, except for the device.
     with torch._C.DisableTorchFunction():
-        strided = tensor.layout in (torch.strided, torch.jagged)
         shape = tuple(map(symbols.value, tensor.shape))
+        if tensor.layout in (torch.strided, torch.jagged):
+            stride = tuple(map(symbols.value, tensor.stride()))
+            offset = symbols.value(tensor.storage_offset())
+        else:
+            stride = (0,) * len(shape)
+            offset = 0
         return p.TensorType(
-            encode_dtype(tensor.dtype),
-            shape,
-            tuple(map(symbols.value, tensor.stride())) if strided else (0,) * len(shape),
-            str(device),
-            tensor.requires_grad,
-            symbols.value(tensor.storage_offset()) if strided else 0,
-            encode_option(tensor.layout),
-            tensor.is_conj(),
-            tensor.is_neg(),
+            dtype=encode_dtype(tensor.dtype),
+            shape=shape,
+            stride=stride,
+            device=str(device),
+            requires_grad=tensor.requires_grad,
+            offset=offset,
+            layout=encode_option(tensor.layout),
+            conjugate=tensor.is_conj(),
+            negative=tensor.is_neg(),
         )
 
 
 class TypeDecoder:
+    """Makes a fake value of each type. All the fake tensors belong to one `mode`."""
+
     def __init__(self, symbols: SymbolDecoder) -> None:
         self._symbols = symbols
         self.mode = FakeTensorMode(
             allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=symbols.shape_env
         )
 
-    def decode(self, stored: p.Type) -> Any:
+    def decode(self, stored: p.Type) -> FakeValue:
         match stored:
             case p.TensorType():
                 return self._tensor(stored)
@@ -83,12 +105,14 @@ class TypeDecoder:
             case p.ConstantType(value):
                 return decode_argument(value)
             case p.SequenceType(kind, items):
-                return (list if kind == "list" else tuple)(map(self.decode, items))
+                values = [self.decode(item) for item in items]
+                return values if kind == "list" else tuple(values)
         return self._subclass(stored)
 
-    def _subclass(self, stored: p.SubclassType) -> Any:
-        """Without its class, a value is described as the plain tensor that it looks like."""
-        cls, outer = find_class(stored.cls, torch.Tensor), self._tensor(stored.outer)
+    def _subclass(self, stored: p.SubclassType) -> FakeValue:
+        """If this process lacks the class, the value is a plain tensor of the outer type."""
+        cls = find_class(stored.cls, torch.Tensor)
+        outer = self._tensor(stored.outer)
         try:
             context = decode_context(stored.context)
         except UnknownClassError:
@@ -98,11 +122,14 @@ class TypeDecoder:
         inner = dict(zip(stored.names, map(self.decode, stored.items), strict=True))
         with self.mode:
             value = cls.__tensor_unflatten__(inner, context, outer.shape, outer.stride())
-        return value.requires_grad_() if outer.requires_grad and not value.requires_grad else value
+        if outer.requires_grad and not value.requires_grad:
+            return value.requires_grad_()
+        return value
 
     def _tensor(self, stored: p.TensorType) -> torch.Tensor:
         size = self._symbols.size
-        shape, stride = list(map(size, stored.shape)), list(map(size, stored.stride))
+        shape = list(map(size, stored.shape))
+        stride = list(map(size, stored.stride))
         dtype = decode_dtype(stored.dtype)
         if stored.layout.startswith("sparse"):
             meta = _sparse_meta(shape, dtype, decode_option(stored.layout))
@@ -114,17 +141,19 @@ class TypeDecoder:
             torch._C._set_conj(meta, True)
         if stored.negative:
             torch._C._set_neg(meta, True)
-        return FakeTensor(
-            self.mode, meta.requires_grad_(stored.requires_grad), decode_device(stored.device)
-        )
+        meta.requires_grad_(stored.requires_grad)
+        return FakeTensor(self.mode, meta, decode_device(stored.device))
 
 
-def _sparse_meta(shape: list[Any], dtype: torch.dtype, layout: torch.layout) -> torch.Tensor:
+def _sparse_meta(shape: list[SymNumber], dtype: torch.dtype, layout: torch.layout) -> torch.Tensor:
+    """A sparse tensor on the device `meta`, with no elements."""
     options: dict[str, Any] = {"dtype": dtype, "layout": layout, "device": "meta"}
     if layout == torch.sparse_coo:
         return torch.empty(shape, **options)
-    block = [1, 1] if layout in (torch.sparse_bsr, torch.sparse_bsc) else []
+    element_count = 0
+    dense_dims = 0
+    block_size = [1, 1] if layout in (torch.sparse_bsr, torch.sparse_bsc) else []
     made: torch.Tensor = torch.ops.aten._sparse_compressed_tensor_with_dims(
-        0, 0, shape, block, torch.int64, **options
+        element_count, dense_dims, shape, block_size, torch.int64, **options
     )
     return made
