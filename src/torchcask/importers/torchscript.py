@@ -1,4 +1,8 @@
-"""Files from `torch.jit.save`. Only torch can compile their code, so we check that first."""
+"""Files from `torch.jit.save`.
+
+Only torch can compile the code in them, and loading can run some of it. So the code is checked
+before torch sees the file.
+"""
 
 import ast
 import io
@@ -6,6 +10,7 @@ import re
 import tempfile
 import warnings
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,29 +30,41 @@ from torchcask.operators.naming import decode_operator
 from torchcask.operators.packages import import_advice
 from torchcask.operators.policy import TORCH_NAMESPACES
 from torchcask.script.encoding import encode_script
+from torchcask.script.native import JitType, ModuleWrapper
 from torchcask.script.probes import C
 from torchcask.script.types import is_named_tuple
 
-# How a constant's printed form may call something.
+# The functions that torch calls when it prints a constant. They are harmless to run.
 _CONSTRUCTORS = ("annotate", "torch.device", "float", "complex")
-# What torch's reader needs. A `model.json` would send it to an older one, which runs more code.
+# The only members that torch is shown. A `model.json` would select its older reader, which runs
+# more of the file's code.
 _PROGRAM = re.compile(r"version|byteorder|(data|constants)\.pkl|(\.data|code|data|constants)/.*")
-_STRING = re.compile(rb'"(?:[^"\\\n]|\\.)*"')
-_OPERATOR = re.compile(rb"(?<![\w.])ops\.(\w+)\.(\w+)\(")
+_STRING_LITERAL = re.compile(rb'"(?:[^"\\\n]|\\.)*"')
+_HOOKS = re.compile(rb"^ +__forward(_pre)?_hooks__ = \[[^\]]", re.MULTILINE)
+_OPERATOR_CALL = re.compile(rb"(?<![\w.])ops\.(\w+)\.(\w+)\(")
 
 
 def import_torchscript(archive: TorchZip, trust: bool) -> Contents:
     paths = list(filter(_PROGRAM.fullmatch, archive.paths))
     code = {path: archive.read_metadata(path) for path in paths if path.lower().endswith(".py")}
-    # First what no trust would mend.
+    # These refusals come first, so that nobody is asked to trust a file that cannot be converted.
     for path in ("data.pkl", "constants.pkl"):
         _refuse_native(archive.read_metadata(path))
-    _check_storable(code)
-    for path in () if trust else code:
-        _check_harmless(path, code[path])
+    for path, text in code.items():
+        _check_storable(path, text)
+    if not trust:
+        for path, text in code.items():
+            _check_harmless(path, text)
     homes = ScriptHomes(archive)
+    module = _load_with_torch(archive, paths, homes.location)
+    if "traced_inputs.pkl" in archive.paths:
+        _restore_input_shapes(module, archive)
+    return encode_script(module, None, None, homes.match)
+
+
+def _load_with_torch(archive: TorchZip, paths: list[str], location: str | None) -> ModuleWrapper:
     with tempfile.NamedTemporaryFile(suffix=".pt") as copy:
-        # torch has its own zip reader, which could see other members than ours does.
+        # torch's own zip reader could see members that ours does not, so it gets a new zip.
         with zipfile.ZipFile(copy, "w") as checked:
             for path in paths:
                 checked.writestr(f"module/{path}", archive.read(path))
@@ -56,17 +73,19 @@ def import_torchscript(archive: TorchZip, trust: bool) -> Contents:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)
                 warnings.simplefilter("ignore", FutureWarning)
-                module = torch.jit._serialization.load(copy.name, map_location=homes.location)
+                return torch.jit._serialization.load(copy.name, map_location=location)
         except Exception as error:  # torch's reader, unpickler and compiler each have their own
             raise InvalidError(f"torch cannot load it ({str(error).strip()[:500]})") from None
-    if "traced_inputs.pkl" in archive.paths:
-        _restore_input_shapes(module, archive)
-    return encode_script(module, None, None, homes.match)
 
 
-def _restore_input_shapes(module: Any, archive: TorchZip) -> None:
-    """torch's own `_restore_shapes` fails on an input that is a tuple."""
-    with zipfile.ZipFile(checkpoint := io.BytesIO(), "w") as examples:
+def _restore_input_shapes(module: ModuleWrapper, archive: TorchZip) -> None:
+    """Gives each method's inputs the types of the examples that it was traced with.
+
+    torch's own `_restore_shapes` fails on an input that is a tuple.
+    """
+    # Wrapped as a checkpoint, the pickle can be read with `weights_only`, which runs no code.
+    checkpoint = io.BytesIO()
+    with zipfile.ZipFile(checkpoint, "w") as examples:
         examples.writestr("examples/version", "3")
         examples.writestr("examples/data.pkl", archive.read_metadata("traced_inputs.pkl"))
     checkpoint.seek(0)
@@ -74,9 +93,10 @@ def _restore_input_shapes(module: Any, archive: TorchZip) -> None:
     try:
         tags: list[Any] = [_pickle.restore_type_tag, _pickle.build_tensorlist]
         with torch.serialization.safe_globals(tags), torch.serialization.skip_data():
-            by_method = torch.load(checkpoint, homes.note, weights_only=True)
+            by_method = torch.load(checkpoint, map_location=homes.note, weights_only=True)
         for name, inputs in by_method.items():
-            values = list(module._c._get_method(name).graph.inputs())[1:]
+            graph = module._c._get_method(name).graph
+            values = list(graph.inputs())[1:]  # without `self`
             for value, example in zip(values, inputs, strict=False):
                 value.setType(_shaped(value.type(), example, homes))
     except Exception as error:  # the module is whole without them
@@ -84,7 +104,7 @@ def _restore_input_shapes(module: Any, archive: TorchZip) -> None:
         warnings.warn(message, CaskWarning, stacklevel=2)
 
 
-def _shaped(declared: Any, example: Any, homes: Homes) -> Any:
+def _shaped(declared: JitType, example: Any, homes: Homes) -> JitType:
     if declared.kind() == "TensorType":
         device = torch.device(homes.of(example.untyped_storage()))
         return C.TensorType.create_from_tensor(example).with_device(device)
@@ -103,46 +123,57 @@ def _refuse_native(data: bytes) -> None:
         )
 
 
-def _check_storable(code: dict[str, bytes]) -> None:
-    for path, text in code.items():
-        text = _STRING.sub(b'""', text)
-        if re.search(rb"^ +__forward(_pre)?_hooks__ = \[[^\]]", text, re.MULTILINE):
-            raise UnsupportedError(
-                f"a module in {path} has a hook. Move its work into `forward`, and script it again."
-            )
-        for match in set(_OPERATOR.findall(text)):
-            namespace, name = map(bytes.decode, match)
-            operator = f"{namespace}::{name}"
-            if namespace == "prim" or C._jit_get_schemas_for_operator(operator):
-                continue
-            if namespace in TORCH_NAMESPACES and decode_operator(operator) is None:
-                raise VersionError(f"it calls {operator}, which this torch lacks. Use another.")
-            if namespace not in TORCH_NAMESPACES:
-                raise UnknownOperatorError(
-                    f"it calls {operator}, which is not registered. {import_advice(namespace)}"
-                )
+def _check_storable(path: str, code: bytes) -> None:
+    """Refuses code that has hooks, or that calls an operator which this process lacks."""
+    code = _STRING_LITERAL.sub(b'""', code)
+    if _HOOKS.search(code):
+        raise UnsupportedError(
+            f"a module in {path} has a hook. Move its work into `forward`, and script it again."
+        )
+    for namespace, name in set(_OPERATOR_CALL.findall(code)):
+        _check_registered(namespace.decode(), name.decode())
+
+
+def _check_registered(namespace: str, name: str) -> None:
+    operator = f"{namespace}::{name}"
+    if namespace == "prim" or C._jit_get_schemas_for_operator(operator):
+        return
+    if namespace not in TORCH_NAMESPACES:
+        raise UnknownOperatorError(
+            f"it calls {operator}, which is not registered. {import_advice(namespace)}"
+        )
+    # Looking for one of torch's own operators imports the module that registers it.
+    if decode_operator(operator) is None:
+        raise VersionError(f"it calls {operator}, which this torch lacks. Use another.")
 
 
 def _check_harmless(path: str, code: bytes) -> None:
+    """Refuses code of which some part would run while torch loads it."""
     if b"__setstate__" in code:
         raise needs_trust(f"{path} has a __setstate__, which would run while it is loaded")
     try:
         nodes = list(ast.walk(ast.parse(code)))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise needs_trust(f"{path} cannot be checked for code that would run on loading") from None
-    # The compiler works out default values by running them.
-    defaults = [
-        d for n in nodes if isinstance(n, ast.arguments) for d in (*n.defaults, *n.kw_defaults) if d
-    ]
-    classes = (node for node in nodes if isinstance(node, ast.ClassDef))
-    defaults += [
-        s.value
-        for c in classes
-        for s in c.body
-        if isinstance(s, ast.Assign | ast.AnnAssign) and s.value
-    ]
-    for call in (n for default in defaults for n in ast.walk(default) if isinstance(n, ast.Call)):
-        if (name := ast.unparse(call.func)) not in _CONSTRUCTORS:
-            raise needs_trust(
-                f"a default value in {path} would call {name[:100]} while it is loaded"
-            )
+    for default in _default_values(nodes):
+        for node in ast.walk(default):
+            if not isinstance(node, ast.Call):
+                continue
+            name = ast.unparse(node.func)
+            if name not in _CONSTRUCTORS:
+                raise needs_trust(
+                    f"a default value in {path} would call {name[:100]} while it is loaded"
+                )
+
+
+def _default_values(nodes: list[ast.AST]) -> Iterator[ast.expr]:
+    """The defaults of parameters and of class attributes, which the compiler evaluates."""
+    for node in nodes:
+        if isinstance(node, ast.arguments):
+            yield from node.defaults
+            yield from filter(None, node.kw_defaults)
+    for node in nodes:
+        if isinstance(node, ast.ClassDef):
+            for statement in node.body:
+                if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+                    yield statement.value

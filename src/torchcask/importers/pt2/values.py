@@ -1,16 +1,16 @@
-"""A `.pt2`'s dtypes, devices, symbolic sizes and call structures."""
+"""A `.pt2`'s dtypes, devices, symbolic sizes and pytrees."""
 
 import ast
 import contextlib
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from torchcask.errors import UnsupportedError
 from torchcask.export.symbols import FUNCTION_NAMES, sign_of
+from torchcask.importers.pt2.json_types import Json, JsonObject
 from torchcask.limits import MAX_NESTING, check_limit
 from torchcask.schema import arguments as a
 from torchcask.schema import program as p
@@ -19,6 +19,7 @@ from torchcask.schema.expressions import Call, Expression, linear
 from torchcask.values.arguments import encode_argument
 
 # fmt: off
+# A `.pt2` stores dtypes, layouts and memory formats by these numbers.
 DTYPES = {
     1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32",
     8: "float64", 9: "complex32", 10: "complex64", 11: "complex128", 12: "bool", 13: "bfloat16",
@@ -39,39 +40,59 @@ _CONTAINERS: dict[str, p.TreeKind] = {
 }
 # fmt: on
 _FUNCTIONS = {cls.__name__: name for cls, name in FUNCTION_NAMES.items()}
-_DERIVED = re.compile(r"(?:(\d+)\*)?([A-Za-z_]\w*)(?: ([+-] \d+))?")
+# How the key of a range constraint spells a size: `s0`, or a derived one such as `2*s0 + 1`.
+_CONSTRAINED_SIZE = re.compile(
+    r"(?:(?P<factor>\d+)\*)?(?P<symbol>[A-Za-z_]\w*)(?: (?P<offset>[+-] \d+))?"
+)
 
 
-def variant(union: Mapping[str, Any]) -> tuple[str, Any]:
-    """A union is an object with one key."""
+def variant(union: JsonObject) -> tuple[str, Json]:
+    """The kind and the value of a union, which is stored as an object with one key."""
     ((key, value),) = union.items()
     return key, value
 
 
-def device_name(device: Mapping[str, Any]) -> str:
-    return device["type"] + ("" if device.get("index") is None else f":{device['index']}")  # type: ignore[no-any-return]
+def device_name(device: JsonObject) -> str:
+    name: str = device["type"]
+    index = device.get("index")
+    suffix = "" if index is None else f":{index}"
+    return name + suffix
 
 
 class Sizes:
-    """Reads sizes, which are stored as sympy's `srepr` text, and collects their symbols."""
+    """Reads sizes, which are stored as sympy's `srepr` text, and collects their symbols.
 
-    def __init__(self, constraints: Mapping[str, Any]) -> None:
-        self._constraints = constraints
-        self._assumptions: dict[str, dict[str | None, Any]] = {}
+    Attributes:
+        hints: The value that each symbol was traced with. One that depends on data has none.
+    """
+
+    def __init__(self, constraints: JsonObject) -> None:
         self.hints: dict[str, int] = {}
+        self._constraints = constraints
+        self._assumptions: dict[str, dict[str | None, object]] = {}  # sympy's, by symbol
         self._parsed: dict[str, Expression] = {}
 
-    def size(self, union: Mapping[str, Any]) -> Expression:
+    def size(self, union: JsonObject) -> Expression:
         kind, value = variant(union)
+        if kind == "as_float":
+            return a.encode_float(float(value))
         if kind != "as_expr":
-            return a.encode_float(float(value)) if kind == "as_float" else value
+            constant: int | bool = value
+            return constant
         text = value["expr_str"]
         if text not in self._parsed:
-            self._parsed[text] = self._parse(ast.parse(text, mode="eval").body, 0)
+            self._parsed[text] = self._parse(ast.parse(text, mode="eval").body, depth=0)
+        expression = self._parsed[text]
         hint = (value.get("hint") or {}).get("as_int")
-        if isinstance(hint, int) and (solved := linear(self._parsed[text])):
-            self.hints.setdefault(solved[0], (hint - solved[2]) // solved[1])
-        return self._parsed[text]
+        if isinstance(hint, int):
+            self._solve_hint(expression, hint)
+        return expression
+
+    def _solve_hint(self, expression: Expression, hint: int) -> None:
+        """A `.pt2` has hints for whole sizes. One that is linear in a symbol gives the symbol's."""
+        line = linear(expression)
+        if line is not None:
+            self.hints.setdefault(line.symbol, (hint - line.offset) // line.factor)
 
     def _parse(self, node: ast.expr, depth: int) -> Expression:
         check_limit("the nesting of an expression", depth, MAX_NESTING)
@@ -79,25 +100,19 @@ class Sizes:
             case ast.Name("true" | "false" as name):
                 return name == "true"
             case ast.Call(ast.Name("Symbol"), [ast.Constant(str(name))], keywords):
-                self._assumptions.setdefault(
-                    name, {k.arg: ast.literal_eval(k.value) for k in keywords}
-                )
+                assumptions = {each.arg: ast.literal_eval(each.value) for each in keywords}
+                self._assumptions.setdefault(name, assumptions)
                 return name
             case ast.Call(ast.Name("Integer"), [number]):
                 return int(ast.literal_eval(number))
             case ast.Call(ast.Name("Float"), [number]):
                 return a.encode_float(float(ast.literal_eval(number)))
             case ast.Call(ast.Name("Piecewise"), [*cases, ast.Call(_, [otherwise, _])]):
-                result = self._parse(otherwise, depth + 1)
-                for value, condition in (case.args for case in reversed(cases)):  # type: ignore[attr-defined]
-                    result = Call(
-                        "where",
-                        (self._parse(condition, depth + 1), self._parse(value, depth + 1), result),
-                    )
-                return result
+                return self._piecewise(cases, otherwise, depth)
             case ast.Call(ast.Name(name), args) if name in _FUNCTIONS:
                 parts = [self._parse(arg, depth + 1) for arg in args]
-                if name in ("Add", "Mul"):  # as sympy keeps them
+                if name in ("Add", "Mul"):
+                    # sympy keeps integers first, and prints them last.
                     parts.sort(key=lambda part: not isinstance(part, int))
                 return Call(_FUNCTIONS[name], tuple(parts))
             case ast.Constant(int()) | ast.UnaryOp(ast.USub(), ast.Constant(int())):
@@ -106,103 +121,127 @@ class Sizes:
             f"the size {ast.unparse(node)[:200]!r} is not arithmetic. Export it again."
         )
 
-    def tensor(self, meta: Mapping[str, Any]) -> p.TensorType:
+    def _piecewise(self, cases: Sequence[ast.expr], otherwise: ast.expr, depth: int) -> Expression:
+        """Nested calls of `where`, from cases of the form `ExprCondPair(value, condition)`."""
+        result = self._parse(otherwise, depth + 1)
+        for case in reversed(cases):
+            value, condition = case.args  # type: ignore[attr-defined]
+            test = self._parse(condition, depth + 1)
+            result = Call("where", (test, self._parse(value, depth + 1), result))
+        return result
+
+    def tensor(self, meta: JsonObject) -> p.TensorType:
         shape = tuple(map(self.size, meta["sizes"]))
+        no_strides = (0,) * len(shape)  # for a sparse tensor
         return p.TensorType(
-            DTYPES[meta["dtype"]],
-            shape,
-            tuple(map(self.size, meta["strides"])) or (0,) * len(shape),
-            device_name(meta["device"]),
-            bool(meta["requires_grad"]),
-            self.size(meta["storage_offset"]),
-            LAYOUTS[meta["layout"]],
+            dtype=DTYPES[meta["dtype"]],
+            shape=shape,
+            stride=tuple(map(self.size, meta["strides"])) or no_strides,
+            device=device_name(meta["device"]),
+            requires_grad=bool(meta["requires_grad"]),
+            offset=self.size(meta["storage_offset"]),
+            layout=LAYOUTS[meta["layout"]],
         )
 
     def ranges(self) -> tuple[p.Range, ...]:
-        """Their keys are sizes in another notation: `s0`, or `2*s0 + 1`."""
-        found = []
+        """The range constraints on the symbols that have been read."""
+        ranges = []
         for text, bounds in self._constraints.items():
-            if (match := _DERIVED.fullmatch(text)) and match[2] in self._assumptions:
-                size: Expression = Call("mul", (int(match[1]), match[2])) if match[1] else match[2]
-                size = Call("add", (int(match[3].replace(" ", "")), size)) if match[3] else size
-                found.append(p.Range(size, bounds["min_val"], bounds["max_val"]))
-        return tuple(found)
+            match = _CONSTRAINED_SIZE.fullmatch(text)
+            if match is None or match["symbol"] not in self._assumptions:
+                continue
+            size: Expression = match["symbol"]
+            if match["factor"]:
+                size = Call("mul", (int(match["factor"]), size))
+            if match["offset"]:
+                offset = int(match["offset"].replace(" ", ""))
+                size = Call("add", (offset, size))
+            ranges.append(p.Range(size, lower=bounds["min_val"], upper=bounds["max_val"]))
+        return tuple(ranges)
 
     def symbols(self) -> dict[str, Symbol]:
-        found = {}
-        for name, facts in sorted(self._assumptions.items()):
+        """The symbols that have been read."""
+        symbols = {}
+        for name, assumptions in sorted(self._assumptions.items()):
             bounds = self._constraints.get(name, {})
-            found[name] = Symbol(
-                "int" if facts.get("integer") else "float",
-                sign_of(facts),
-                bounds.get("min_val"),
-                bounds.get("max_val"),
-                self.hints.get(name),
+            symbols[name] = Symbol(
+                kind="int" if assumptions.get("integer") else "float",
+                sign=sign_of(assumptions),
+                lower=bounds.get("min_val"),
+                upper=bounds.get("max_val"),
+                hint=self.hints.get(name),
             )
-        return found
+        return symbols
 
 
-def tree(text: str, namedtuples: Mapping[str, Any]) -> p.Tree:
-    _, spec = json.loads(text)
-    return _tree(spec, namedtuples, 0)
+def tree(text: str, namedtuples: JsonObject) -> p.Tree:
+    """Reads a serialized pytree. `namedtuples` has the fields of each such class, by its name."""
+    _protocol, spec = json.loads(text)
+    return _tree(spec, namedtuples, depth=0)
 
 
-def _tree(spec: Mapping[str, Any], namedtuples: Mapping[str, Any], depth: int) -> p.Tree:
+def _tree(spec: JsonObject, namedtuples: JsonObject, depth: int) -> p.Tree:
     check_limit("the nesting of inputs or outputs", depth, MAX_NESTING)
-    name, context = spec["type"], spec["context"]
+    name = spec["type"]
+    context = spec["context"]
     if name is None:
-        return p.Tree()
+        return p.Tree("leaf")
     children = tuple(_tree(child, namedtuples, depth + 1) for child in spec["children_spec"])
     if name == "collections.namedtuple":
-        return p.Tree(
-            "namedtuple",
-            children,
-            tuple(map(a.Text, namedtuples[context]["field_names"])),
-            _global(context),
-        )
+        keys = tuple(map(a.Text, namedtuples[context]["field_names"]))
+        return p.Tree("namedtuple", children, keys=keys, cls=_global(context))
     if name == "collections.defaultdict":
         factory = a.Global(context["default_factory_module"], context["default_factory_name"])
-        return p.Tree("default_dict", children, tuple(map(_key, context["dict_context"])), factory)
-    with contextlib.suppress(TypeError, ValueError):  # the class has its own way to store it
+        return p.Tree("default_dict", children, keys=_keys(context["dict_context"]), cls=factory)
+    # A context is JSON text, unless the class was registered with its own way to store it.
+    with contextlib.suppress(TypeError, ValueError):
         context = json.loads(context)
-    if "dict" in _CONTAINERS.get(name, ""):
-        return p.Tree(_CONTAINERS[name], children, tuple(map(_key, context)))
-    if name in _CONTAINERS:
-        return p.Tree(_CONTAINERS[name], children, context=encode_argument(context))
-    names = context
-    absent: list[Any] = []
+    kind = _CONTAINERS.get(name)
+    if kind is None:
+        return _class_tree(name, context, children)
+    if kind in ("dict", "ordered_dict"):
+        return p.Tree(kind, children, keys=_keys(context))
+    return p.Tree(kind, children, context=encode_argument(context))
+
+
+def _class_tree(name: str, context: Json, children: tuple[p.Tree, ...]) -> p.Tree:
+    """The tree of a registered class. Its context often names its fields."""
+    fields = context
+    absent: list[Json] = []
     match context:
-        case [list(names), list(absent)]:  # a dataclass: its fields, and those that are None
-            pass
+        case [list(), list()]:  # a dataclass has its fields, and then those that are None
+            fields, absent = context
         case None if name.startswith("torch.return_types."):
-            names = getattr(
-                vars(torch.return_types).get(name.rpartition(".")[2]), "__match_args__", ()
-            )
-    named = (
-        isinstance(names, list | tuple)
-        and len(names) == len(children)
-        and all(isinstance(n, str) for n in names)
+            cls = vars(torch.return_types).get(name.rpartition(".")[2])
+            fields = getattr(cls, "__match_args__", ())
+    names_each_child = (
+        isinstance(fields, list | tuple)
+        and len(fields) == len(children)
+        and all(isinstance(field, str) for field in fields)
     )
-    keys = tuple(map(a.Text, names)) if named else ()
     return p.Tree(
-        "class",
-        children,
-        keys,
-        _global(name),
-        name,
-        encode_argument(context),
-        tuple(map(str, absent)),
+        kind="class",
+        children=children,
+        keys=tuple(map(a.Text, fields)) if names_each_child else (),
+        cls=_global(name),
+        registered_as=name,
+        context=encode_argument(context),
+        absent=tuple(map(str, absent)),
     )
 
 
-def _global(name: str) -> a.Global:
-    module, _, last = name.rpartition(".")
-    return a.Global(module, last)
+def _global(qualified_name: str) -> a.Global:
+    module, _, name = qualified_name.rpartition(".")
+    return a.Global(module, name)
 
 
-def _key(key: Any) -> a.Argument:
-    if isinstance(key, list):  # a list is no key, so it was a tuple
-        return a.Tuple(tuple(map(_key, key)))
-    if isinstance(key, dict):
+def _keys(keys: Json) -> tuple[a.Argument, ...]:
+    return tuple(map(_key, keys))
+
+
+def _key(key: Json) -> a.Argument:
+    if isinstance(key, list):  # a list cannot be a key, so this was a tuple
+        return a.Tuple(_keys(key))
+    if isinstance(key, dict):  # a member of an enum, whose `fqn` is `module:class`
         return a.Member(a.Global(*key["fqn"].split(":")), key["name"])
     return encode_argument(key)
