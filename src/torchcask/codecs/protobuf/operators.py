@@ -2,32 +2,50 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from onnx import NodeProto
 
 from torchcask.schema.program import Operator
 
 DOMAIN = "torchcask"
-Name = tuple[str, str, str]
+
+
+class Name(NamedTuple):
+    """The fields of a `NodeProto` that say what it calls."""
+
+    domain: str
+    op_type: str
+    overload: str = ""
+
+
+# The last node of every graph, which takes the graph's results.
+OUTPUT = Name(DOMAIN, "Output")
 
 
 def onnx_names(operators: Sequence[Operator]) -> list[Name]:
-    """TorchScript has overloads of one name. From the second on, they are numbered."""
-    names, seen = [], Counter[str]()
+    """A distinct name for each operator.
+
+    TorchScript has several overloads under one name, so all but the first get a number.
+    """
+    names = []
+    seen = Counter[str]()
     for operator in operators:
         namespace, _, rest = operator.name.partition("::")
         op_type, _, overload = rest.partition(".")
-        number = f"#{seen[operator.name]}" if seen[operator.name] else ""
-        names.append((namespace, op_type, overload + number))
+        if seen[operator.name]:
+            overload += f"#{seen[operator.name]}"
         seen[operator.name] += 1
+        names.append(Name(namespace, op_type, overload))
     return names
 
 
 def set_name(node: NodeProto, name: Name) -> None:
-    node.domain, node.op_type = name[:2]
-    if name[2]:
-        node.overload = name[2]
+    node.domain = name.domain
+    node.op_type = name.op_type
+    if name.overload:  # protobuf would store an empty one
+        node.overload = name.overload
 
 
 def name_of(node: NodeProto) -> Name:
-    return node.domain, node.op_type, node.overload
+    return Name(node.domain, node.op_type, node.overload)
