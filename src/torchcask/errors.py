@@ -103,12 +103,12 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def placed(place: str) -> Iterator[None]:
-    """Puts the place, such as a node or a weight, in front of any error from the block."""
+def placed(where: str) -> Iterator[None]:
+    """Puts `where`, such as a node or a weight, in front of any error from the block."""
     try:
         yield
     except CaskError as error:
-        error.args = (f"{place}: {error.args[0]}",)
+        error.args = (f"{where}: {error.args[0]}",)
         raise
 
 

@@ -34,7 +34,7 @@ class _Matcher(difflib.SequenceMatcher[str]):
         for old, new in _matches(self._old, self._new):
             last = blocks[-1] if blocks else None
             if last and (old, new) == (last.a + last.size, last.b + last.size):
-                blocks[-1] = last._replace(size=last.size + 1)
+                blocks[-1] = last._reposition(size=last.size + 1)
             else:
                 blocks.append(difflib.Match(old, new, 1))
         return [*blocks, difflib.Match(len(self._old), len(self._new), 0)]
@@ -64,13 +64,13 @@ def _anchors(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, int]]:
     """Of the lines that each side has once, the most that are in the same order on both."""
     in_old = Counter(old)
     in_new = Counter(new)
-    places = {line: at for at, line in enumerate(new) if in_new[line] == in_old[line] == 1}
-    pairs = [(at, places[line]) for at, line in enumerate(old) if line in places]
-    # Patience sorting: the longest increasing run of places in `new`.
+    positions = {line: at for at, line in enumerate(new) if in_new[line] == in_old[line] == 1}
+    pairs = [(at, positions[line]) for at, line in enumerate(old) if line in positions]
+    # Patience sorting: the longest increasing run of positions in `new`.
     tops: list[int] = []  # the pair on top of each pile
     previous: list[int | None] = []
-    for index, (_, place) in enumerate(pairs):
-        pile = bisect.bisect_left(tops, place, key=lambda top: pairs[top][1])
+    for index, (_, position) in enumerate(pairs):
+        pile = bisect.bisect_left(tops, position, key=lambda top: pairs[top][1])
         previous.append(tops[pile - 1] if pile else None)
         tops[pile : pile + 1] = [index]
     found = []

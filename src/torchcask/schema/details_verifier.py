@@ -42,7 +42,7 @@ def verify_details(details: Details, program: Program) -> None:
 
 def _verify_note(note: Note, details: Details) -> None:
     verify_index(note.type, details.types, "type")
-    verify_index(note.source, details.sources, "source place")
+    verify_index(note.source, details.sources, "source location")
     if note.module != NO_MODULE:
         verify_index(note.module, details.modules, "module")
     if note.meta:

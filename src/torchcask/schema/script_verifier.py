@@ -155,7 +155,7 @@ def _verify_method(
         verify_argument(List(parameter.default or ()), references)
     body = method.body
     is_abstract = script.types[owner].kind in ("Interface", "ModuleInterface")
-    require((body is None) == is_abstract, "it has no body")
+    require((body is None) == is_abstract, "only an interface's methods go without a body")
     if body is None:
         return set()
     require(body.inputs[:1] == (owner,), "its first input is not its object")

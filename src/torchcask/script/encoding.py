@@ -22,7 +22,7 @@ from torchcask.schema.script import Block, Script, Shapes, Statement
 from torchcask.schema.table import Table
 from torchcask.script import probes
 from torchcask.script.shapes import ShapeEncoder
-from torchcask.script.state import StateEncoder, source_place
+from torchcask.script.state import StateEncoder, source_location
 from torchcask.tensors.encoding import Home
 from torchcask.tensors.weights import WeightTable
 
@@ -123,7 +123,7 @@ class _Bodies:
             try:
                 statements.append(self._statement(node, numbers))
             except CaskError as error:
-                location = "" if any(node.blocks()) else source_place(node)
+                location = "" if any(node.blocks()) else source_location(node)
                 if location:
                     error.args = (f"at {location}: {error.args[0]}",)
                 raise

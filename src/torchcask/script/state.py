@@ -269,7 +269,7 @@ def _flatten(value: Any) -> Iterator[Any]:
         yield value
 
 
-def source_place(node: JitNode) -> str:
+def source_location(node: JitNode) -> str:
     """The source location at which a node was scripted or traced. Empty if that is unknown."""
     text = node.sourceRange()
     locations = _SCRIPTED_LOCATION.findall(text) or _TRACED_LOCATION.findall(text)
@@ -285,9 +285,9 @@ def _refuse_hooks(wrapper: ModuleWrapper | None, module: NativeModule, path: str
     for table in _HOOK_TABLES:
         hooks += getattr(wrapper, table, {}).values()
     if hooks:
-        owner = path.removesuffix(".") or "at the root"
+        owner = f"the module {path.removesuffix('.')!r}" if path else "the root module"
         raise UnsupportedError(
-            f"the module {owner!r} has the hook {_describe_hook(hooks[0])}. "
+            f"{owner} has the hook {_describe_hook(hooks[0])}. "
             "Move its work into `forward`, or remove it."
         )
 
@@ -300,7 +300,7 @@ def _describe_hook(hook: Any) -> str:
     if not hasattr(hook, "graph"):
         return repr(repr(hook))
     for node in hook.graph.nodes():
-        location = source_place(node)
+        location = source_location(node)
         if location:
             return f"{hook.name!r} (defined at {location})"
     return repr(hook.name)
