@@ -64,6 +64,15 @@ def test_the_example_value_of_a_dynamic_integer_is_not_kept():
         assert loaded(torch.ones(2), 500).tolist() == [501, 501]
 
 
+def test_nor_is_it_where_a_guard_reads_a_stride():
+    module = net(lambda self, x, n: x + n)
+    ep = torch.export.export(
+        module, (torch.ones(2), 271_828_183), dynamic_shapes=[None, Dim.DYNAMIC]
+    )
+    ep._guards_code.append("L['x'].stride()[0] + L['x'].storage_offset() == 1")
+    assert b"271828183" not in b"".join(records_of(saved(ep)).values())
+
+
 def test_two_processes_write_the_same_bytes(tmp_path):
     code = """
         import hashlib, io, sys

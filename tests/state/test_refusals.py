@@ -184,3 +184,10 @@ def test_state_from_a_missing_device_names_the_way_out():
     with pytest.raises(torchcask.UnsupportedError, match='device="cpu"'):
         torchcask.load_state(io.BytesIO(data))
     assert torchcask.load_state(io.BytesIO(data), device="cpu")[0].tolist() == [1, 1]
+
+
+def test_a_zip_with_more_members_than_a_load_takes_is_not_written(path, monkeypatch):
+    monkeypatch.setattr("torchcask.records.zipped.MAX_ZIP_DIRECTORY_BYTES", 1000)
+    with pytest.raises(torchcask.LimitError, match="layout 'cask'"):
+        torchcask.save_state([torch.ones(1) for _ in range(20)], path, layout="zip")
+    assert not path.exists()

@@ -34,7 +34,7 @@ class _Matcher(difflib.SequenceMatcher[str]):
         for old, new in _matches(self._old, self._new):
             last = blocks[-1] if blocks else None
             if last and (old, new) == (last.a + last.size, last.b + last.size):
-                blocks[-1] = last._reposition(size=last.size + 1)
+                blocks[-1] = last._replace(size=last.size + 1)
             else:
                 blocks.append(difflib.Match(old, new, 1))
         return [*blocks, difflib.Match(len(self._old), len(self._new), 0)]

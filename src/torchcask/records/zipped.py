@@ -8,7 +8,8 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING, cast
 
-from torchcask.errors import DamagedError
+from torchcask.errors import DamagedError, LimitError
+from torchcask.limits import MAX_ZIP_DIRECTORY_BYTES
 from torchcask.records.foreign import foreign_zip
 from torchcask.records.interface import ALIGNMENT, BLOCK, FETCH_AGAIN, Piece, Reader, Record, Writer
 from torchcask.records.listing import FOLDER, LISTING, decode_listing, encode_listing
@@ -72,7 +73,13 @@ class ZipWriter(Writer):
 
     def finish(self) -> None:
         self._add_member(LISTING, [encode_listing(self.records)])
+        directory_start = self._sink.tell()
         self._zip.close()
+        if self._sink.tell() - directory_start > MAX_ZIP_DIRECTORY_BYTES:
+            raise LimitError(
+                f"a zip of {len(self.records):,} records has a directory past the limit of "
+                f"{MAX_ZIP_DIRECTORY_BYTES:,} bytes. Use the layout 'cask'."
+            )
         check_inflation(sum(info.file_size for info in self._zip.filelist), self._sink.tell())
 
     def abandon(self) -> None:
