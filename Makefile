@@ -34,8 +34,9 @@ versions: .venv/.dev $(OTHERS:%=%/.test)
 vision: .venv-vision/.vision
 	.venv-vision/bin/pytest -n 2 tests/vision
 
+# With BASELINE=COMMIT, that commit's loads are timed in the same run.
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks.run
+	$(BIN)/python -m benchmarks.run $(if $(BASELINE),--baseline $(BASELINE))
 
 fuzz: .venv/.dev
 	$(BIN)/uv pip install --python .venv atheris

@@ -27,10 +27,29 @@ def exported(path):
     return torchcask.load_exported(path)
 
 
+def state(path, **options):
+    import torchcask
+
+    return torchcask.load_state(path, **options)
+
+
 def safetensors(path, device="cpu"):
     from safetensors.torch import load_file
 
     return load_file(path, device=device, backend="pread")
+
+
+def safetensors_mapped(path):
+    from safetensors.torch import load_file
+
+    return touched(load_file(path))
+
+
+def touched(tensors):
+    """Reads a byte of every page, as a mapped load of ours does by checking them."""
+    for tensor in tensors.values():
+        tensor.reshape(-1).view(torch.uint8)[:: mmap.PAGESIZE].sum()
+    return tensors
 
 
 def limit(path):
@@ -67,6 +86,11 @@ WAYS = {
     "script": (".script.cask", cask),
     "shaped": (".script.cask", lambda path: cask(path, restore_shapes=True)),
     "jit": (".pt", lambda path: torch.jit._serialization.load(path)),
+    "state": (".state.cask", state),
+    "state_mapped": (".state.cask", lambda path: state(path, mmap=True)),
+    "pickle": (".state.pt", lambda path: torch.load(path, weights_only=True)),
+    "pickle_mapped": (".state.pt", lambda path: touched(torch.load(path, mmap=True))),
+    "safetensors_mapped": (".safetensors", safetensors_mapped),
     "cuda": (".cask", lambda path: cask(path, device="cuda")),
     "safetensors_cuda": (".safetensors", lambda path: safetensors(path, "cuda")),
 }

@@ -2,7 +2,7 @@
 
 from statistics import geometric_mean
 
-from benchmarks.subjects import MODELS, TRACED
+from benchmarks.subjects import MODELS, STATE_DICTS, TRACED
 
 TITLES = {
     "minilm": "MiniLM",
@@ -10,6 +10,8 @@ TITLES = {
     "resnet50": "ResNet-50",
     "smollm2": "SmolLM2",
     "bytes_3g": "3 GB",
+    "nodes_20k": "20,000 nodes",
+    "tensors_10k": "10,000 tensors",
 }
 STATES = {
     "": "warm",
@@ -101,6 +103,25 @@ def sections(results):
         ms("save", "`save`"),
         ratio("pt2_save", "save", "torch ÷ `save`"),
     ]  # fmt: skip
+    yield "Loading a state dict", STATE_DICTS, [
+        ms("pickle", "`torch.load`"),
+        ms("safetensors", "safetensors, `pread`"),
+        ms("state", "`load_state`"),
+        ratio("state", "pickle", "`load_state` ÷ `torch.load`"),
+        ratio("state", "safetensors", "`load_state` ÷ safetensors"),
+        ms("pickle_mapped", "`torch.load(mmap=True)`, every page touched"),
+        ms("safetensors_mapped", "safetensors, mapped, every page touched"),
+        ms("state_mapped", "`load_state(mmap=True)`"),
+        ratio("state_mapped", "pickle_mapped", "mapped: ours ÷ `torch.load`"),
+        ratio("state_mapped", "safetensors_mapped", "mapped: ours ÷ safetensors"),
+    ]  # fmt: skip
+    yield "Saving a state dict", STATE_DICTS, [
+        ms("pickle_save", "`torch.save` and an fsync"),
+        ms("safetensors_save", "safetensors and an fsync"),
+        ms("state_save", "`save_state`"),
+        ratio("state_save", "pickle_save", "`save_state` ÷ `torch.save`"),
+        ratio("state_save", "safetensors_save", "`save_state` ÷ safetensors"),
+    ]  # fmt: skip
     yield "Steady calls", MODELS, [
         ms("call", "the loaded module"),
         ratio("call", "eager_call", "÷ the eager model"),
@@ -123,6 +144,18 @@ def sections(results):
         ms("inspect", "`torchcask inspect`"),
         ratio("inspect", "import torch", "`inspect` ÷ the import"),
     ]  # fmt: skip
+    if "old exported" in results["gpt2"]["samples"]:
+        yield "Beside the baseline", MODELS, [
+            ratio("load --call", "old load --call", "`load` ÷ the baseline's"),
+            ratio("mapped --call", "old mapped --call", "`load(mmap=True)` ÷ the baseline's"),
+            ratio("exported", "old exported", "`load_exported` ÷ the baseline's"),
+        ]  # fmt: skip
+        yield "TorchScript beside the baseline", TRACED, [
+            ratio("script", "old script", "`load` ÷ the baseline's"),
+        ]  # fmt: skip
+        yield "Large files beside the baseline", ["nodes_20k", "tensors_10k", "bytes_3g"], [
+            ratio("load", "old load", "`load` ÷ the baseline's"),
+        ]  # fmt: skip
     if "cuda" in results["gpt2"]["samples"]:
         yield "Loading to CUDA", [*MODELS, "bytes_3g"], [
             ms("safetensors_cuda", "safetensors, weights only"),

@@ -1,6 +1,6 @@
 """Runs every benchmark, and writes the figures, their tables and the chart.
 
-python -m benchmarks.run [--rounds N] [--folder build/bench]
+python -m benchmarks.run [--rounds N] [--folder build/bench] [--baseline COMMIT]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import json
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -17,20 +18,25 @@ from pathlib import Path
 import torch
 
 from benchmarks.report import STATES, chart, tables
-from benchmarks.subjects import MODELS, SYNTHETIC, TRACED
+from benchmarks.subjects import MODELS, STATE_DICTS, SYNTHETIC, TRACED
 
 # Each is a way of `probe`, with its flags.
 QUICK = ("load --call", "mapped --call", "safetensors", "limit")
 COLD = ("load --cold", "mapped --cold", "safetensors --cold", "limit --cold")
 SLOW = ("pt2 --call", "pt2_exported", "exported")
+STATE = ("state", "state_mapped", "pickle", "pickle_mapped", "safetensors_mapped")
+# These are also timed with the baseline's code, on its own files.
+COMPARED = ("load --call", "mapped --call", "exported", "script", "load")
 COMMANDS = {
     "inspect": ["-m", "torchcask", "inspect", "{}.cask"],
     "import torch": ["-c", "import torch"],
 }
 
 
-def python(*args):
-    done = subprocess.run([sys.executable, *args], capture_output=True, text=True)
+def python(*args, source=None):
+    """`source` is a folder to import torchcask from, if not this checkout's."""
+    env = {**os.environ, "PYTHONPATH": str(source)} if source else None
+    done = subprocess.run([sys.executable, *args], capture_output=True, text=True, env=env)
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout
@@ -39,6 +45,7 @@ def python(*args):
 def ways_of(name):
     ways = [*QUICK, *COLD, *SLOW] if name in MODELS else ["load"]
     ways += ["script", "shaped", "jit"] * (name in TRACED)
+    ways += [*STATE, "safetensors"] * (name in STATE_DICTS)
     if name == "bytes_3g":
         ways = [way + flags for flags in STATES for way in ("load", "limit")]
     ways += list(COMMANDS) * (name == "smollm2")
@@ -47,22 +54,39 @@ def ways_of(name):
     return ways
 
 
-def sample(way, stem):
+def sample(way, stem, source=None):
     if way in COMMANDS:
         start = time.perf_counter()
         python(*(part.format(stem) for part in COMMANDS[way]))
         return {"seconds": time.perf_counter() - start}
     way, *flags = way.split()
-    return json.loads(python("-m", "benchmarks.probe", way, stem, *flags))
+    return json.loads(python("-m", "benchmarks.probe", way, stem, *flags, source=source))
 
 
-def measure(name, stem, rounds):
+def check_out(commit, folder):
+    """The commit's source, compiled as an installed package is."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    archive = subprocess.run(["git", "archive", commit, "src"], stdout=subprocess.PIPE, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    python("-m", "compileall", "-q", str(folder))
+    return folder / "src"
+
+
+def measure(name, stem, rounds, baseline):
     """The ways take turns, so that a slow spell of the machine falls on them all."""
     found = json.loads(python("-m", "benchmarks.subjects", name, stem).splitlines()[-1])
     samples = {way: [] for way in ways_of(name)}
+    compared = [way for way in samples if way in COMPARED] if baseline else []
+    if compared:
+        python("-m", "benchmarks.subjects", name, f"{stem}-old", "--casks-only", source=baseline)
+        shutil.copy(f"{stem}.facts", f"{stem}-old.facts")
     for _ in range(rounds):
-        for way, taken in samples.items():
-            taken.append(sample(way, stem))
+        for way in dict.fromkeys(ways_of(name)):
+            samples[way].append(sample(way, stem))
+            if way in compared:
+                taken = samples.setdefault(f"old {way}", [])
+                taken.append(sample(way, f"{stem}-old", baseline))
     return found | {"samples": samples}
 
 
@@ -83,13 +107,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
+    parser.add_argument("--baseline", help="a commit whose loads are timed beside this one's")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     python("-m", "compileall", "-q", "src")  # as an installed package is
+    baseline = options.baseline and check_out(options.baseline, options.folder / "baseline")
     results = {}
     for name in (*MODELS, *SYNTHETIC):
         print(f"measuring {name}", file=sys.stderr)
-        results[name] = measure(name, str(options.folder / name), options.rounds)
+        results[name] = measure(name, str(options.folder / name), options.rounds, baseline)
         (options.folder / "results.json").write_text(json.dumps(results))
     text = f"{machine()}. Best of {options.rounds} fresh processes.\n\n{tables(results)}"
     (options.folder / "results.md").write_text(text)

@@ -1,6 +1,6 @@
 """Builds one subject's files, and measures what needs the live model: saves and calls.
 
-python -m benchmarks.subjects NAME STEM
+python -m benchmarks.subjects NAME STEM [--casks-only]
 """
 
 import json
@@ -21,6 +21,7 @@ from benchmarks.meters import measured, sync
 
 MODELS = ("minilm", "gpt2", "resnet50", "smollm2")
 TRACED = ("minilm", "resnet50")
+STATE_DICTS = (*MODELS, "tensors_10k")
 
 
 class Chain(nn.Module):
@@ -55,9 +56,24 @@ SYNTHETIC = {
 }
 
 
-def saves(ep, stem, with_pt2):
-    """The best of several each, taking turns. Each writes a new file."""
+def distinct_weights(ep):
+    distinct = {t.data_ptr(): (k, t) for k, t in {**ep.state_dict, **ep.constants}.items()}
+    return {name: tensor.detach().contiguous() for name, tensor in distinct.values()}
 
+
+def state_saves(state, stem):
+    def synced(save):
+        return lambda path: (save(state, path), sync(path))
+
+    ways = {
+        "state_save": (".state.cask", lambda path: torchcask.save_state(state, path)),
+        "pickle_save": (".state.pt", synced(torch.save)),
+        "safetensors_save": (".safetensors", synced(save_file)),
+    }
+    return best_saves(ways, stem)
+
+
+def saves(ep, stem, with_pt2):
     def pt2(path):
         torch.export.save(ep, path)
         sync(path)
@@ -70,6 +86,14 @@ def saves(ep, stem, with_pt2):
 
     ways = {"save": (".cask", lambda path: torchcask.save(ep, path))}
     ways |= {"pt2_save": (".pt2", pt2), "raw_save": (".raw", raw)} if with_pt2 else {}
+    found = best_saves(ways, stem)
+    if with_pt2:
+        os.remove(stem + ".raw")
+    return found
+
+
+def best_saves(ways, stem):
+    """The best of several each, taking turns. Each writes a new file."""
     runs = {way: [] for way in ways}
     for _ in range(5):
         for way, (suffix, save) in ways.items():
@@ -79,8 +103,6 @@ def saves(ep, stem, with_pt2):
             with measured() as found:
                 save(stem + suffix)
             runs[way].append(found)
-    if with_pt2:
-        os.remove(stem + ".raw")
     return {
         way: {"seconds": min(r["seconds"] for r in each), "peak": max(r["peak"] for r in each)}
         for way, each in runs.items()
@@ -141,8 +163,24 @@ def real(name, stem):
     return ep, found, {"args": (), "kwargs": kwargs, "output_class": output}
 
 
-def main(name, stem):
+def casks_only(name, stem):
+    """For the baseline, which reads only its own format."""
+    from tests.cases import models
+
+    if name not in MODELS:
+        return torchcask.save(
+            torch.export.export(SYNTHETIC[name](), (torch.ones(4),)), stem + ".cask"
+        )
+    ep, examples, eager = models.MODELS[name]()
+    torchcask.save(ep, stem + ".cask")
+    if name in TRACED:
+        torchcask.save(models.traced(eager, examples[0][1]), stem + ".script.cask")
+
+
+def main(name, stem, *flags):
     warnings.simplefilter("ignore")
+    if "--casks-only" in flags:
+        return casks_only(name, stem)
     if name in MODELS:
         ep, found, facts = real(name, stem)
     else:
@@ -150,10 +188,12 @@ def main(name, stem):
         ep = torch.export.export(SYNTHETIC[name](), facts["args"])
         found = saves(ep, stem, with_pt2=False)
     torch.save(facts, stem + ".facts")
-    distinct = {t.data_ptr(): (k, t) for k, t in {**ep.state_dict, **ep.constants}.items()}
-    if name in MODELS or name == "bytes_3g":
-        save_file({k: t.detach().contiguous() for k, t in distinct.values()}, stem + ".safetensors")
-    found["weights"] = sum(t.nbytes for _, t in distinct.values())
+    weights = distinct_weights(ep)
+    if name in STATE_DICTS:
+        found |= state_saves(weights, stem)
+    elif name == "bytes_3g" and torch.cuda.is_available():
+        save_file(weights, stem + ".safetensors")
+    found["weights"] = sum(tensor.nbytes for tensor in weights.values())
     found["nodes"] = len(ep.graph.nodes)
     found["sizes"] = {
         s: os.path.getsize(stem + s) for s in (".cask", ".pt2") if os.path.exists(stem + s)

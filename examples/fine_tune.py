@@ -21,7 +21,7 @@ for _ in range(200):
     optimizer.zero_grad()
     nn.functional.mse_loss(model(x), target).backward()
     optimizer.step()
-torchcask.save(torch.export.export(model.eval(), (x,)), tuned := io.BytesIO())
+torchcask.save(model.eval(), tuned := io.BytesIO())
 
 tuned.seek(0)
 print(f"loss after: {nn.functional.mse_loss(torchcask.load(tuned)(x), target).item():.3f}")

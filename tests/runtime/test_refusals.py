@@ -115,6 +115,11 @@ def noise_in_a_branch(self, x):
     return torch.cond(x.sum() > 9, lambda x: x + 1, lambda x: x + torch.rand_like(x), (x,))
 
 
+def noise_through_an_undeclared_view(self, x):
+    self.state.type_as(x).normal_()
+    return x * 2
+
+
 def unread_draws(self, x):
     torch.rand([])
     torch.empty(4).normal_()[:2].mul_(3)
@@ -135,6 +140,7 @@ def unread_draws(self, x):
         noise_in_a_buffer,
         noise_in_an_input,
         noise_in_a_branch,
+        noise_through_an_undeclared_view,
     ],
 )
 def test_eval_refuses_any_live_draw(forward, lowered):
