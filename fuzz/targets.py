@@ -85,7 +85,7 @@ def record_file(data):
     start = max(data.rfind(b'[["storages'), data.rfind(b'[["frames'))
     if start < 0:
         return
-    body = data[: max(start - len(framing.before_index(len(data) - start)), 0)]
+    body = data[: max(start - len(framing.index_prefix(len(data) - start)), 0)]
     indexes = [data[start : -framing.footer_size]]
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         rows = [
@@ -94,7 +94,7 @@ def record_file(data):
         ]
         indexes.append(json.dumps(rows).encode())
     for index in indexes:
-        head = body + framing.before_index(len(index))
+        head = body + framing.index_prefix(len(index))
         footer = struct.pack("<QQ8s8s", len(head), len(index), xxh3_64_digest(index), MAGIC)
         read(io.BytesIO(head + index + framing.wrap_footer(footer)), _MLP_CALLS)
 

@@ -4,6 +4,7 @@ import io
 import json
 import re
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -193,8 +194,11 @@ def test_every_sparse_index_is_checked(load, name, index):
 )
 def test_no_weight_replaces_an_attribute_of_a_module(load, name):
     error = torchcask.InvalidError if name in ("0", "a..b") else torchcask.ForbiddenError
+    owner = name.rpartition(".")[0]
+    added = [[0, owner]] if owner.startswith("_") else []
+    data = forged(mlp(), manifest=lambda manifest: manifest["modules"].extend(added)).getvalue()
     with pytest.raises(error):
-        load(renamed(mlp(), "0.weight", name))
+        load(renamed(data, "0.weight", name))
 
 
 def test_no_text_from_the_file_is_run_imported_or_unpickled(tmp_path):
@@ -311,6 +315,17 @@ def add_deep_names(manifest):
     manifest["weights"] += [[f"m{n}{'.a' * 250}.w", "parameter", 1] for n in range(4000)]
 
 
+def add_many_modules(manifest):
+    manifest["modules"] += [[0, f"m{number}"] for number in range(limits.MAX_SUBMODULES)]
+
+
+def forged_format_1(**edits):
+    frozen = Path(__file__).parent.parent / "frozen/format-1/torch-2.13/plain.json.cask"
+    file = forged(frozen.read_bytes(), **edits)
+    file.getbuffer()[8] = 1  # the header's version
+    return file
+
+
 def keyed(length, leaves):
     inner = {"kind": "list", "children": [{}] * leaves}
     return {"kind": "dict", "keys": [["str", "k" * length]], "children": [inner]}
@@ -335,7 +350,8 @@ PAST_A_LIMIT = {
     "product of sums": lambda: with_size(
         ["call", "mul", [["call", "add", [f"s{n}", 1]] for n in range(40)]]
     ),
-    "submodules": lambda: forged(mlp(), manifest=add_deep_names),
+    "submodules": lambda: forged(mlp(), manifest=add_many_modules),
+    "submodules of format 1": lambda: forged_format_1(manifest=add_deep_names),
     "long key": lambda: forged(mlp(), program=setting("convention", "outputs", to=keyed(10**5, 1))),
     "many keys": lambda: forged(
         mlp(), program=setting("convention", "outputs", to=keyed(4000, 10**4))

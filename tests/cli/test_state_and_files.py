@@ -1,7 +1,9 @@
 """The commands on files of state, and `extract`."""
 
+import io
 import itertools
 import json
+from collections import deque
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from safetensors.torch import load_file
 
 import torchcask
 from tests.support.processes import command
-from tests.support.small import mlp
+from tests.support.small import mlp, saved_state
 from tests.support.states import exactly, plain_values
 from torchcask.cli.diff import differences
 from torchcask.cli.extract import extract
@@ -88,6 +90,19 @@ def test_diff_names_what_changed(new, line, tmp_path):
     torchcask.save_state(new, tmp_path / "new")
     with torchcask.open(tmp_path / "old") as before, torchcask.open(tmp_path / "new") as after:
         assert list(differences(before, after, lambda _: None))[1] == f"  {line}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [
+        ({0: torch.ones(1)}, {"0": torch.ones(1)}, "0: removed, <tensor>"),
+        ([torch.ones(1)], [torch.nn.Parameter(torch.ones(1), False)], "0: Tensor -> Parameter"),
+        ([deque(maxlen=2)], [deque(maxlen=3)], "0.maxlen: 2 -> 3"),
+    ],
+)
+def test_diff_sees_what_the_names_and_data_of_tensors_do_not_show(old, new, line):
+    before, after = (torchcask.open(io.BytesIO(saved_state(state))) for state in (old, new))
+    assert f"  {line}" in differences(before, after, lambda _: None)
 
 
 def test_diff_tells_any_two_plain_values_apart(tmp_path):

@@ -14,6 +14,7 @@ from torch.export import Dim
 
 import torchcask
 from tests.cases.programs import CASES, net
+from tests.support.forging import forged, setting
 from tests.support.small import both, export, loaded, mlp, reloaded, saved
 from tests.support.snapshots import frozen
 
@@ -219,10 +220,13 @@ def test_serialize_keeps_the_opset_versions_and_deserialize_enforces_them():
 
 def test_deserialize_refuses_the_wrong_or_damaged_parts():
     program, state = torchcask.serialize(mlp())
+    _, others = torchcask.serialize(mlp(width=5))
+    unchecked = forged(others, manifest=setting("programs", 0, "checksum", to=None))  # as format 1
     with pytest.raises(torchcask.InvalidError, match=r"0\.weight"):
-        torchcask.deserialize(program, torchcask.serialize(mlp(width=5))[1])
+        torchcask.deserialize(program, unchecked.getvalue())
     for parts, error in (
-        ((program[:-1], state), torchcask.InvalidError),
+        ((program, others), torchcask.DamagedError),
+        ((program[:-1], state), torchcask.DamagedError),
         ((program, state[:-1]), torchcask.DamagedError),
         ((state, program), torchcask.ForeignFileError),
         ((None, None), torchcask.UsageError),

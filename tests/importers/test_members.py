@@ -63,7 +63,7 @@ def test_attached_files_are_checked_listed_and_compared(tmp_path):
             read()
     for keys, value, error in (
         ((0, 1), 99, torchcask.InvalidError),
-        ((0, 0), "labels.txt", torchcask.InvalidError),
+        ((1, 0), "labels.txt", torchcask.InvalidError),
         ((0, 0), "n" * 5000, torchcask.LimitError),
     ):
         with pytest.raises(error):

@@ -52,6 +52,10 @@ WITHOUT_PLAIN_FORM = [
     (np.ma.masked_array([1]), "its data and its mask"),
     (np.zeros(1, np.dtype("f4", metadata={"unit": "m"})), "Cast it"),
     (torch.ones(1).as_subclass(Marked), "plain tensor"),
+    (nn.LazyLinear(1).weight, "Call its module once"),
+    (torch._efficientzerotensor(2), "Store a clone"),
+    (torch.ones(1).untyped_storage(), "a tensor of its elements"),
+    (torch.per_tensor_affine, "its name"),
     (object(), "the tensors, numbers and strings"),
 ]
 

@@ -130,6 +130,22 @@ def test_what_was_one_object_or_one_memory_still_is():
     assert state["lists"][0] is state["lists"][1] is not state["lists"][2]
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated:UserWarning")
+def test_quantized_tensors_keep_their_strides_and_sharing():
+    dense = torch.randn(2, 3, 4, 5)
+    whole = torch.quantize_per_tensor(dense[0, 0], 0.1, 3, torch.qint8)
+    by_channel = torch.quantize_per_channel(
+        dense, torch.rand(2) + 1, torch.arange(2), 0, torch.qint8
+    )
+    state = [whole, whole.t()[1:], by_channel.contiguous(memory_format=torch.channels_last)]
+    found = reloaded(state)
+    assert exactly(found) == exactly(state)
+    assert all(map(torch.equal, found, state))
+    assert found[1].data_ptr() == found[0].data_ptr() + 1
+    with pytest.raises(torchcask.UnsupportedError, match="no quantized tensors on the device meta"):
+        reloaded(state, device="meta")
+
+
 def test_only_the_bytes_that_the_state_sees_are_stored():
     secret = b"do not publish"
     tensor = torch.frombuffer(bytearray(b"ab" + secret), dtype=torch.uint8)

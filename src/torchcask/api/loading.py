@@ -218,7 +218,7 @@ def deserialize(
         The program.
 
     Raises:
-        DamagedError: Either part was changed, or the two do not belong together.
+        DamagedError: Either part was changed, or the weights are those of another graph.
         CaskError: As for `load`.
 
     Example:

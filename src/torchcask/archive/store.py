@@ -85,7 +85,10 @@ class Store:
     def first_program(self) -> str:
         """Its name."""
         if not self._rows:
-            raise UsageError("it holds a tree of state, and no program. Use torchcask.load_state.")
+            raise UsageError(
+                "it holds a tree of state, and no program. Give a file of programs, or read this "
+                "one with torchcask.load_state."
+            )
         return next(iter(self._rows))
 
     def entry(self, name: str) -> Entry:

@@ -75,7 +75,8 @@ class _Comparison:
         if old.kind != new.kind:
             yield _line(path, f"{old.kind} -> {new.kind}")
         elif not isinstance(old.extra, s.Reference) and not isinstance(new.extra, s.Reference):
-            yield from self.values(path, old.extra, new.extra)
+            setting = "maxlen" if old.kind == "deque" else "default_factory"
+            yield from self.values(join_path(path, setting), old.extra, new.extra)
         before = self._old.parts(old)
         after = self._new.parts(new)
         if [key for key in before if key in after] != [key for key in after if key in before]:
@@ -84,9 +85,10 @@ class _Comparison:
             inner = join_path(path, child.step)
             if key in before and key in after:
                 yield from self.values(inner, before[key].value, child.value)
-            elif not isinstance(child.value, s.StoredLeaf):  # A tensor is told with the weights.
-                tree, change = (self._old, "removed") if key in before else (self._new, "added")
-                yield _line(inner, f"{change}, {tree.spell(child.value)}")
+            elif key in before:
+                yield _line(inner, f"removed, {self._old.spell(child.value)}")
+            else:
+                yield _line(inner, f"added, {self._new.spell(child.value)}")
 
 
 def _line(path: str | None, change: str) -> str:

@@ -45,6 +45,10 @@ def _changed_facts(old: _Weight, new: _Weight) -> Iterator[str]:
     for key in _COMPARED_FACTS:
         if old.facts[key] != new.facts[key]:
             yield f"{key.replace('_', ' ')} {old.facts[key]} -> {new.facts[key]}"
+    is_parameter = old.manifest.tensors[old.row].parameter
+    are_states = old.manifest.state and new.manifest.state  # A program's roles say it already.
+    if are_states and is_parameter != new.manifest.tensors[new.row].parameter:
+        yield "Parameter -> Tensor" if is_parameter else "Tensor -> Parameter"
     if _settings(old.manifest, old.row) != _settings(new.manifest, new.row):
         yield "its kind, settings or requires_grad changed"
 

@@ -3,9 +3,9 @@
 import os
 from typing import NamedTuple
 
-from torchcask.errors import UsageError
+from torchcask.errors import AccessError, UsageError
 from torchcask.records.layouts import LAYOUTS
-from torchcask.records.locations import Location, display_name
+from torchcask.records.locations import Location, display_name, resolve
 
 
 class _Promise(NamedTuple):
@@ -48,4 +48,7 @@ def choose_layout(dest: Location, layout: str | None) -> str:
     check_suffix(dest, layout)
     if layout not in LAYOUTS:
         raise UsageError(f"there is no layout {layout!r}. Choose one of: {', '.join(LAYOUTS)}.")
+    target = resolve(dest, "write")
+    if layout != "directory" and isinstance(target, str) and os.path.isdir(target):
+        raise AccessError("it is a directory. Give a file's name, or the layout 'directory'.")
     return layout

@@ -27,7 +27,9 @@ def encode_array_type(dtype: NumpyType) -> ArrayType:
         )
     stored = _describe(dtype)
     if dtype.metadata or decode_array_type(stored) != dtype:
-        raise UnsupportedError(f"its dtype, {dtype}, is not one of NumPy's plain ones. Cast it.")
+        raise UnsupportedError(
+            f"its dtype, {dtype}, has metadata or titles, or is another package's. Cast it."
+        )
     return stored
 
 

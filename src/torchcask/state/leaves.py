@@ -73,7 +73,7 @@ def _class_name(cls: type) -> str:
 def _replacement(value: object) -> str:
     """What to store in the place of a value that has no plain form."""
     cls = type(value)
-    if isinstance(value, type):
+    if isinstance(value, type | torch.qscheme):
         return "its name"
     if isinstance(value, torch.export.ExportedProgram):
         return "it with torchcask.save, or its state_dict,"
@@ -83,6 +83,10 @@ def _replacement(value: object) -> str:
         return "its get_state()"
     if isinstance(value, np.random.Generator):
         return "its bit_generator.state"
+    if isinstance(value, torch.UntypedStorage | torch.TypedStorage):
+        return "a tensor of its elements"
+    if isinstance(value, torch.ScriptObject):  # A quantized LSTM has these in its state dict.
+        return "the state of the module from before it was quantized or packed"
     if isinstance(value, enum.Enum):
         return "its name or its value"
     if dataclasses.is_dataclass(cls):

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
-from torchcask.errors import CaskError, InvalidError, placed
+from torchcask.errors import CaskError, InvalidError, UnsupportedError, placed
 from torchcask.schema import manifest as m
 from torchcask.schema.arguments import decode_float
 from torchcask.schema.manifest_verifier import describe_tensor
 from torchcask.values.arguments import decode_context, decode_dtype, decode_option, missing_class
 from torchcask.values.classes import find_class
+
+# The quantized dtypes that torch can rebuild, and the integers that each is stored as.
+QUANTIZED_INTEGERS = {"qint8": torch.int8, "quint8": torch.uint8, "qint32": torch.int32}
 
 
 def subclass_of(form: m.Subclass) -> Any:
@@ -84,15 +87,36 @@ def _composite(
         from torchcask.values.sparse import from_parts
 
         tensor = from_parts(parts, form.shape, decode_option(form.layout), form.coalesced)
-    elif form.scale is not None:
-        scale = decode_float(form.scale)
-        tensor = torch._make_per_tensor_quantized_tensor(parts[0], scale, form.zero_point)
     else:
-        integers, scales, zero_points = parts
-        axis = form.axis or 0
-        if axis < 0 or not scales.shape == zero_points.shape == (integers.shape[axis],):
-            raise ValueError("it has not one scale and zero point for each channel")
-        tensor = torch._make_per_channel_quantized_tensor(integers, scales, zero_points, axis)
+        tensor = _quantized(form, parts)
     if tensor.shape != form.shape or tensor.dtype != decode_dtype(form.dtype):
         raise ValueError(f"its parts make a {tensor.dtype} of shape {tuple(tensor.shape)}")
     return tensor
+
+
+def _quantized(form: m.Quantized, parts: list[torch.Tensor]) -> torch.Tensor:
+    """A view of its integers, with their strides."""
+    integers = parts[0]
+    if integers.is_meta:
+        raise UnsupportedError(
+            "torch has no quantized tensors on the device meta. Load it on another device; or, "
+            "for the shapes alone, use torchcask.open."
+        )
+    if integers.dtype != QUANTIZED_INTEGERS.get(form.dtype):
+        raise ValueError(f"its integers are {integers.dtype}")
+    options: dict[str, Any] = {"dtype": decode_dtype(form.dtype), "device": integers.device}
+    if form.scale is not None:
+        scale = decode_float(form.scale)
+        empty = torch._empty_affine_quantized(
+            [0], scale=scale, zero_point=form.zero_point, **options
+        )
+    else:
+        _, scales, zero_points = parts
+        axis = form.axis or 0
+        if axis < 0 or not scales.shape == zero_points.shape == (integers.shape[axis],):
+            raise ValueError("it has not one scale and zero point for each channel")
+        empty = torch._empty_per_channel_affine_quantized(
+            [0], scales=scales, zero_points=zero_points, axis=axis, **options
+        )
+    storage = integers.untyped_storage()
+    return empty.set_(storage, integers.storage_offset(), integers.shape, integers.stride())

@@ -12,6 +12,7 @@ from torchcask.limits import MAX_SUBCLASS_NESTING, check_limit
 from torchcask.schema import manifest as m
 from torchcask.schema.arguments import encode_float
 from torchcask.schema.contents import Blocks, Contents
+from torchcask.tensors.decoding import QUANTIZED_INTEGERS
 from torchcask.tensors.regions import Extent, Region, regions
 from torchcask.values.arguments import encode_context, encode_dtype, encode_option
 from torchcask.values.classes import name_of
@@ -27,7 +28,6 @@ _PASSIVE = frozenset(
     __str__ __deepcopy__ __reduce__ __reduce_ex__ __setstate__
     """.split()  # noqa: SIM905
 )
-_REBUILDABLE_QUANTIZED = ("qint8", "quint8", "qint32")
 
 
 class TensorTable:
@@ -154,10 +154,13 @@ def _encode_form(tensor: Any, add_part: Callable[[torch.Tensor], int]) -> m.Form
 def _encode_quantized(
     tensor: torch.Tensor, dtype: str, add_part: Callable[[torch.Tensor], int]
 ) -> m.Quantized:
-    if dtype not in _REBUILDABLE_QUANTIZED:
+    if dtype not in QUANTIZED_INTEGERS:
         raise UnsupportedError(f"torch cannot rebuild a {dtype} tensor. Store its integers.")
     shape = tuple(tensor.shape)
-    integers = add_part(tensor.int_repr())
+    # `int_repr` would make a copy, with other strides.
+    view = torch.empty(0, dtype=QUANTIZED_INTEGERS[dtype], device=tensor.device)
+    view.set_(tensor.untyped_storage(), tensor.storage_offset(), shape, tensor.stride())
+    integers = add_part(_unexpanded(view))
     if tensor.qscheme() == torch.per_tensor_affine:
         scale = encode_float(tensor.q_scale())
         return m.Quantized(dtype, shape, (integers,), scale=scale, zero_point=tensor.q_zero_point())
@@ -185,6 +188,8 @@ def _refuse_opaque(tensor: object) -> None:
             f"it is a {cls.__name__}, not a tensor. A native script object or other opaque state "
             "cannot be stored; keep that state in buffers."
         )
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UnsupportedError("it is lazy, and has no data yet. Call its module once first.")
     is_plain = cls is torch.Tensor or cls is torch.nn.Parameter or _is_plain_parameter(cls)
     if not (is_plain or hasattr(cls, "__tensor_flatten__")):
         raise UnsupportedError(
@@ -193,5 +198,9 @@ def _refuse_opaque(tensor: object) -> None:
         )
     if tensor.is_nested or tensor.is_mkldnn:
         raise UnsupportedError("nested and mkldnn tensors cannot be stored. Make it dense.")
+    if tensor._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise UnsupportedError(
+            "it has no memory of its own. Store a clone, made outside any torch.func transform."
+        )
     if compat.has_dimension_names(tensor):
         raise UnsupportedError("the names of dimensions cannot be stored. Use its rename(None).")
