@@ -9,6 +9,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from msgspec.structs import astuple
 
 import torchcask
 from tests.support.processes import python
@@ -44,7 +45,7 @@ def test_every_public_function_has_a_reference():
 
 
 def test_every_part_of_every_kind_of_program_exists():
-    parts = [part for kind in KINDS.values() for part in kind if isinstance(part, Part)]
+    parts = [part for kind in KINDS.values() for part in astuple(kind) if isinstance(part, Part)]
     assert len(parts) > 10
     assert all(callable(part.get()) for part in parts)
 

@@ -7,7 +7,9 @@ not imported, so that a file never pays for the imports of another kind, nor `op
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from msgspec import Struct
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -36,7 +38,7 @@ class Part(Generic[T]):
         return found
 
 
-class Description(NamedTuple):
+class Description(Struct, frozen=True):
     """What the commands tell of a program."""
 
     signature: dict[str, Any]  # plain data, for JSON
@@ -44,7 +46,7 @@ class Description(NamedTuple):
     optional_packages: set[str]  # those whose classes have stand-ins
 
 
-class Kind(NamedTuple):
+class Kind(Struct, frozen=True):
     title: str
     # Whether the manifest has its tree of modules. If not, it has its own and is the only program.
     uses_module_table: bool

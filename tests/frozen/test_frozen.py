@@ -139,7 +139,9 @@ def describe_structs(*roots):
 def describe_schema():
     structs = describe_structs(Record, Manifest, Document, Script, Shapes, State)
     dtypes = "".join(f"  {name}: {size}\n" for name, size in sorted(ITEM_SIZES.items()))
-    functions = "".join(f"  {name}: {n or 'any'}\n" for name, (n, _) in sorted(FUNCTIONS.items()))
+    functions = "".join(
+        f"  {name}: {FUNCTIONS[name].arity or 'any'}\n" for name in sorted(FUNCTIONS)
+    )
     tables = [f"Bytes of each dtype\n{dtypes}", f"Arguments of each function\n{functions}"]
     return "\n".join([f"Format {FORMAT_VERSION}\n", *sorted(structs.values()), *tables])
 

@@ -11,7 +11,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
-from torchcask.archive.store import Store
 from torchcask.errors import UsageError
 from torchcask.records.locations import Location, StorageOptions
 
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     import torch
     from torch.export import ExportedProgram
 
+    from torchcask.archive.store import Store
     from torchcask.runtime.options import LoadOptions
     from torchcask.tensors.loading import DeviceLike
 
@@ -246,7 +246,9 @@ def deserialize(
 @contextlib.contextmanager
 def _opening(src: Location, storage_options: StorageOptions) -> Iterator[Store]:
     """The store is closed if the block fails. If it succeeds, what was loaded may keep it."""
-    _postpone_full_collection()
+    _postpone_full_collection()  # before the imports, which would set it off
+    from torchcask.archive.store import Store
+
     store = Store.open(src, storage_options)
     try:
         with store.reporting():

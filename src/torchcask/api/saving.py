@@ -143,7 +143,7 @@ def _with_extras(
     """What the caller gives takes the place of what `contents` has."""
     if metadata is not None:
         manifest = replace(contents.manifest, metadata=checked_metadata(metadata))
-        contents = contents._replace(manifest=manifest)
+        contents = replace(contents, manifest=manifest)
     return contents if files is None else with_files(contents, given_files(files, dest))
 
 
@@ -170,8 +170,8 @@ def _encode_loaded(
             "real device; or, to copy the file, use torchcask.convert."
         )
     warn_of_extensions(origin.manifest)
-    contents = contents._replace(
-        manifest=replace(contents.manifest, metadata=origin.manifest.metadata)
+    contents = replace(
+        contents, manifest=replace(contents.manifest, metadata=origin.manifest.metadata)
     )
     return with_files(contents, stored_files(origin))
 

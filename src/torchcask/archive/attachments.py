@@ -44,7 +44,8 @@ def stored_files(store: Store) -> list[File]:
 def with_files(contents: Contents, files: Sequence[File]) -> Contents:
     table = tuple(Attachment(file.name, file.size) for file in files)
     payloads = {file_record(index): file.blocks for index, file in enumerate(files)}
-    return contents._replace(
+    return replace(
+        contents,
         manifest=replace(contents.manifest, files=table),
         payloads={**contents.payloads, **payloads},
     )

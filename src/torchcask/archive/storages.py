@@ -3,7 +3,8 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from torchcask.records.bulk import BulkRead, batches
 from torchcask.records.crew import run_all
@@ -11,7 +12,7 @@ from torchcask.records.interface import Piece, Reader
 from torchcask.schema.manifest import storage_record
 
 
-class Span(NamedTuple):
+class Span(Struct, frozen=True):
     """Memory for part of a storage: from the start of a chunk to the end of one."""
 
     storage: int

@@ -1,7 +1,9 @@
 """The schema as bytes. Each encoding is a module that does what `Codec` says."""
 
 import importlib
-from typing import NamedTuple, Protocol, TypeVar, cast
+from typing import Protocol, TypeVar, cast
+
+from msgspec import Struct
 
 from torchcask.errors import InvalidError, UsageError
 from torchcask.records.interface import Reader
@@ -17,7 +19,7 @@ class Codec(Protocol):
     def decode_section(self, reader: Reader, section: str, cls: type[T]) -> T: ...
 
 
-class Encoding(NamedTuple):
+class Encoding(Struct, frozen=True):
     module: str
     suffix: str  # of the records that hold schema
     packages: tuple[str, ...] = ()  # that reading it needs

@@ -109,7 +109,8 @@ class FileBuilder:
             check_addressing(built.program, rows, self._weights.tensors)
         details = [built.details for built in self._built]
         modules = module_table((weight.name for weight in contents.manifest.weights), details)
-        return contents._replace(
+        return replace(
+            contents,
             manifest=replace(contents.manifest, modules=modules),
             programs=[built.program for built in self._built],
             details=details,

@@ -39,6 +39,7 @@ def _listed() -> dict[str, str]:
     return {section.partition("]")[0]: section for section in sections}
 
 
+@functools.lru_cache(maxsize=4096)
 def is_listed(name: str) -> bool:
     """Whether the operator is on the vetted list, which covers all of its overloads."""
     namespace, _, base = name.partition("::")

@@ -5,9 +5,10 @@ As an operator, such a function can be called from an ExportedProgram and from T
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 
 from torchcask.errors import InvalidError
 from torchcask.operators.traits import parameters_of
@@ -18,7 +19,7 @@ from torchcask.values.arguments import decode_argument
 NAMESPACE = "torchcask"
 
 
-class _Definition(NamedTuple):
+class _Definition(Struct, frozen=True):
     op: torch._ops.OpOverload
     library: torch.library.Library  # torch unregisters the operator once this is collected
 

@@ -1,16 +1,17 @@
 """Upgraders: functions that do, with today's operators, what a stored operator did."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 
 from torchcask.errors import UsageError
 from torchcask.schema.program import Operator
 from torchcask.schema.signatures import parse_signature
 
 
-class Upgrader(NamedTuple):
+class Upgrader(Struct, frozen=True):
     """A function, and the version of an operator that it replaces."""
 
     function: Callable[..., Any]

@@ -18,10 +18,11 @@ some 100,000 lines a second, so without the folding, compiling would take most o
 
 import heapq
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import torch
+from msgspec import Struct
 
 from torchcask.errors import InvalidError
 from torchcask.operators.naming import Op
@@ -42,7 +43,7 @@ _WINDOW = 4  # the number of lines that must recur to suggest a period
 _key = msgspec.json.Encoder().encode
 
 
-class Definition(NamedTuple):
+class Definition(Struct, frozen=True):
     """A function in the generated source."""
 
     name: str

@@ -5,7 +5,8 @@ draws random numbers.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from torchcask.errors import UnsupportedError
 from torchcask.operators import traits
@@ -18,7 +19,7 @@ from torchcask.schema.signatures import default_of, parse_signature
 _DECIDING = (*traits.DROPOUT_RATES, *traits.TRAINING_FLAGS, "p", "num_layers", "running_mean")
 
 
-class BakedMode(NamedTuple):
+class BakedMode(Struct, frozen=True):
     """For each mode, the first node that prevents a switch to it, as error messages name it."""
 
     live: str | None = None  # `eval()` cannot turn it off
@@ -114,7 +115,7 @@ def _first_observable(program: Program, draws: Mapping[int, str]) -> str | None:
     return next((label for node_id, label in draws.items() if node_id in observable), None)
 
 
-class _Callee(NamedTuple):
+class _Callee(Struct, frozen=True):
     """An operator of the program, with the traits that matter to the mode."""
 
     operator: Operator
@@ -147,7 +148,7 @@ class _Callee(NamedTuple):
         return True
 
 
-class _Call(NamedTuple):
+class _Call(Struct, frozen=True):
     node: Node
     callee: _Callee
     is_live: bool | None

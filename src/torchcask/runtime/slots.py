@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import Struct
 from torch import nn
 
 from torchcask.errors import UnsupportedError
@@ -14,7 +15,7 @@ from torchcask.schema.manifest import Manifest, ModuleTree
 from torchcask.values.names import check_name, is_taken
 
 
-class Slot(NamedTuple):
+class Slot(Struct, frozen=True):
     module: Position
     name: str
 

@@ -1,7 +1,9 @@
 """All that a file holds, as the layers above hand it down, and the names of its sections."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+from msgspec import Struct
 
 from torchcask.schema.manifest import Manifest
 
@@ -29,7 +31,7 @@ def details_section(index: int) -> str:
     return f"details/{index}"
 
 
-class Contents(NamedTuple):
+class Contents(Struct, frozen=True):
     manifest: Manifest
     payloads: Mapping[str, Blocks]  # one for each of `manifest.payload_sizes()`
     programs: Sequence[AnyProgram] = ()  # in the manifest's order

@@ -6,7 +6,8 @@ limits therefore apply to estimates of its expanded form too.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from torchcask.errors import InvalidError
 from torchcask.limits import MAX_EXPRESSION_SIZE, MAX_INTEGER_BITS, MAX_NESTING, check_limit
@@ -17,7 +18,7 @@ from torchcask.schema.expressions import FUNCTIONS, Call, Expression
 _CAP_BITS = 62
 
 
-class _Measure(NamedTuple):
+class _Measure(Struct, frozen=True):
     """How large an expression is."""
 
     size: int = 1  # the number of its calls, symbols and numbers, as it is stored

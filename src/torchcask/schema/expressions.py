@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Union
 
+from msgspec import Struct
+
 from torchcask.limits import MAX_INTEGER_BITS
 from torchcask.schema.arguments import Float, Row, decode_float
 
@@ -29,7 +31,7 @@ Expression = Union[bool, int, str, Float, Probe, Call]  # noqa: UP007
 Evaluator = Callable[[Mapping[str, Any], Sequence[Any]], Any]
 
 
-class SizeFunction(NamedTuple):
+class SizeFunction(Struct, frozen=True):
     """A function that an expression may call."""
 
     arity: int | None  # None if it takes one argument or more

@@ -1,9 +1,9 @@
 """The rules for a tree of state. They run on every save and load."""
 
 import re
-from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from torchcask import limits
 from torchcask.limits import check_limit
@@ -18,7 +18,7 @@ _HEXADECIMAL = re.compile(r"-?[0-9a-f]+")
 _VALUE_SIZE = 256
 
 
-class _Extent(NamedTuple):
+class _Extent(Struct, frozen=True):
     """Of a value, with each shared container written out wherever it stands."""
 
     values: int = 1

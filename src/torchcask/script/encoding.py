@@ -52,7 +52,7 @@ def encode_script(
     trimmed = [name for name, row in rows.items() if not table.tensors.is_intact(row)]
     if trimmed:
         _refuse_addressing(script, trimmed[0])
-    return contents._replace(programs=[script], details=[shapes])
+    return replace(contents, programs=[script], details=[shapes])
 
 
 def _refuse_addressing(script: Script, trimmed: str) -> None:

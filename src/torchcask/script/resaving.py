@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import cast
 
+from msgspec.structs import replace
+
 from torchcask.archive.store import Store
 from torchcask.schema.contents import Contents
 from torchcask.schema.script import Script, Shapes
@@ -24,7 +26,7 @@ def encode_loaded_script(
         return contents
     script = cast("Script", contents.programs[0])
     shapes = _with_input_shapes(script, stored, cast("Shapes", origin.details(name)))
-    return contents._replace(details=[shapes])
+    return replace(contents, details=[shapes])
 
 
 def _with_input_shapes(script: Script, stored: Script, shapes: Shapes) -> Shapes:

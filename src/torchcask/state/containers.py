@@ -6,9 +6,10 @@ import os
 import pathlib
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch.torch_version import TorchVersion
 
 from torchcask.errors import UnsupportedError
@@ -18,7 +19,7 @@ from torchcask.schema.state import ContainerKind
 _FACTORIES = {cls.__name__: cls for cls in (list, dict, set, tuple, int, float, str, bool)}
 
 
-class Parts(NamedTuple):
+class Parts(Struct, frozen=True):
     """The fields of a `Container`, as live values."""
 
     items: Sequence[Any]
@@ -26,7 +27,7 @@ class Parts(NamedTuple):
     extra: Any = None
 
 
-class Rule(NamedTuple):
+class Rule(Struct, frozen=True):
     cls: type
     split: Callable[[Any], Parts]
     build: Callable[[Parts], Any]

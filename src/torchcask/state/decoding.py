@@ -33,7 +33,7 @@ def load_state(store: Store, placement: Placement, keys: Sequence[Any] | None) -
         tensors = on_host = load_tensors(store, rows | host_rows, placement)
     else:  # NumPy has no other device.
         tensors = load_tensors(store, rows, placement)
-        on_host = load_tensors(store, host_rows, placement._replace(device="cpu"))
+        on_host = load_tensors(store, host_rows, replace(placement, device="cpu"))
     return _Decoder(state, tensors, on_host).decode(state.root)
 
 

@@ -1,10 +1,11 @@
 """A tree of tensors and plain values to a file's contents."""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 
 from torchcask.errors import CaskError, UnsupportedError, placed
@@ -30,10 +31,10 @@ def encode_state(root: object) -> Contents:
     contents = encoder.tensors.finish(weights=())
     verify_state(state, contents.manifest)
     manifest = replace(contents.manifest, state=True, weights=tuple(name_leaves(state)))
-    return contents._replace(manifest=manifest, state=state)
+    return replace(contents, manifest=manifest, state=state)
 
 
-class _Step(NamedTuple):
+class _Step(Struct, frozen=True):
     """From a container to one of its parts."""
 
     kind: s.ContainerKind
@@ -41,7 +42,7 @@ class _Step(NamedTuple):
     part: str = "item"  # or "key", or "attributes"
 
 
-class _Seen(NamedTuple):
+class _Seen(Struct, frozen=True):
     live: object  # Holding it keeps any other object from getting its id.
     stored: s.Value
     holds_data: bool

@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 import torch
+from msgspec import Struct
 
 from torchcask.archive.store import Store
 from torchcask.errors import AccessError, UnsupportedError, UsageError
@@ -37,7 +37,7 @@ def require_device(name: str) -> None:
         ) from None
 
 
-class Placement(NamedTuple):
+class Placement(Struct, frozen=True):
     """Where a load puts the tensors, and in what kind of memory."""
 
     # Of the parameters and buffers. Without one, each tensor goes where it was.

@@ -65,7 +65,7 @@ class WeightTable:
     def finish(self, home: Home | None = None) -> Contents:
         """A file with the weights and the programs' entries, and as yet without the programs."""
         contents = self.tensors.finish(self._weights, home)
-        return contents._replace(manifest=replace(contents.manifest, programs=tuple(self._entries)))
+        return replace(contents, manifest=replace(contents.manifest, programs=tuple(self._entries)))
 
 
 def _paths_above(name: str) -> set[str]:
