@@ -281,3 +281,9 @@ def test_an_expanded_weight_is_cast_and_copied_without_being_written_out():
     module = copy.deepcopy(torchcask.load(io.BytesIO(data), dtype=torch.float64))
     assert module.huge.untyped_storage().nbytes() == 8
     assert torch.equal(module(X.double()), X.double() + 1)
+
+
+def test_a_hook_that_is_put_straight_into_a_submodules_table_is_refused():
+    layer = loaded(export(lambda self, x: self.layer(x), X, layer=nn.Linear(4, 4))).layer
+    with pytest.raises(torchcask.UnsupportedError, match="would never run"):
+        nn.Module.register_forward_hook(layer, print)

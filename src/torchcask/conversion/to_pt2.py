@@ -128,7 +128,7 @@ def _under_stored_names(trees: list[p.Tree]) -> Iterator[None]:
     added = {}
     for tree in trees:
         if tree.kind == "class" and tree.registered_as:
-            cls, _ = node_type(tree)
+            cls = node_type(tree).cls
             known = pytree.SUPPORTED_SERIALIZED_TYPES.get(cls)
             if known is None or known.serialized_type_name != tree.registered_as:
                 added[cls] = _serializer(cls, tree.registered_as, decode_context(tree.context))

@@ -66,11 +66,11 @@ def decode_programs(
     rows = [weight.tensor for weights in used for weight in weights.values()]
     tensors = load_tensors(store, rows, placement)
     decoded = []
-    for stored, (program, ops), weights in zip(chosen, linked, used, strict=True):
-        program = retarget(program, devices, {})
+    for stored, fitted, weights in zip(chosen, linked, used, strict=True):
+        program = retarget(fitted.program, devices, {})
         details = _on_devices(stored.details, devices)
         try:
-            decoded.append(_assemble(program, details, ops, _Weights(weights, tensors)))
+            decoded.append(_assemble(program, details, fitted.ops, _Weights(weights, tensors)))
         except CaskError:
             raise
         except Exception as error:  # sympy, FX and torch's verifier each have their own classes.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from msgspec import Struct
@@ -29,7 +29,7 @@ class Link(Struct, frozen=True):
     running: Signature | None = None  # the schema to refit calls to, if it is not the stored one
 
 
-class LinkedProgram(NamedTuple):
+class LinkedProgram(Struct, frozen=True):
     program: Program  # with its calls fitted to this process's operators
     ops: list[Any]  # the `Op` for each entry of `program.operators`
 
@@ -55,7 +55,9 @@ class Linker:
         # Looking up one of torch's operators can import more of torch, so the policy comes first.
         if is_from_torch:
             self._policy.check(stored)
-        op, schema = decode_operator(stored.name) or Resolved(None, None)
+        resolved = decode_operator(stored.name) or Resolved(None, None)
+        op = resolved.op
+        schema = resolved.schema
         has_changed = op is None or schema != stored.schema
         upgrader = find_upgrader(stored, self._opsets.get(stored.namespace), has_changed)
         if op is None and upgrader is None:

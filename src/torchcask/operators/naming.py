@@ -4,9 +4,10 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 
 from torchcask.errors import CaskError, UnsupportedError
 from torchcask.operators.handlers import HANDLERS, OpHandler, handler_of
@@ -20,7 +21,7 @@ from torchcask.values.classes import find_class, name_of
 Op = Callable[..., Any]
 
 
-class Resolved(NamedTuple):
+class Resolved(Struct, frozen=True):
     """What an operator's name stands for in this process."""
 
     op: Any  # an `Op`, whose class callers inspect

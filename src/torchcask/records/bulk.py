@@ -23,6 +23,12 @@ from torchcask.records.memory import PageChooser, allocate_arena
 _ARENA_BYTES = 64 << 20
 # This many bytes are still in the processor's cache after they have been read.
 _CACHED_BYTES = 2 << 20
+# So much of a file is mapped ahead of its check. More would outlast what the caller has to do.
+_MAPPED_AHEAD = 256 << 20
+# On a page fault in a file, Linux maps this many bytes around it.
+_FAULT_AROUND = 64 << 10
+# Padding, or a zip member's header, between two records.
+_LONGEST_FRAMING = 4096
 
 
 def batches(reader: Reader, whole: Iterable[Piece], most: int = BLOCK) -> Iterator[list[Piece]]:
@@ -72,6 +78,23 @@ def _by_arena(records: Iterable[Record]) -> Iterator[list[Record]]:
     yield group
 
 
+class _MappedRun:
+    """The first of the wanted records, for as long as they follow one another in one mapping."""
+
+    def __init__(self) -> None:
+        self.mapping: memoryview | None = None
+        self.start = 0
+        self.end = 0
+
+    def add(self, mapping: memoryview, offset: int, size: int) -> None:
+        if self.mapping is None:
+            self.mapping = mapping
+            self.start = offset
+            self.end = offset
+        if mapping is self.mapping and 0 <= offset - self.end < _LONGEST_FRAMING:
+            self.end = offset + size
+
+
 class BulkRead:
     """Aligned memory for each of some records, and the threads that fill and check it.
 
@@ -97,6 +120,7 @@ class BulkRead:
         """Maps the records that allow it, and returns the tasks that check them."""
         reader = self._reader
         pieces = []
+        ahead = _MappedRun()
         for record in records:
             located = reader.locate(record)
             if located is None:
@@ -105,6 +129,7 @@ class BulkRead:
             buffer = mapping[offset : offset + record.size]
             self.buffers[record.name] = buffer
             pieces.append(Piece(record, 0, buffer))
+            ahead.add(mapping, offset, record.size)
         if not pieces and any(record.size >= SMALLEST_MAPPING for record in records):
             warnings.warn(
                 "the weights were read, not mapped: mmap=True needs a local cask, directory or "
@@ -112,7 +137,20 @@ class BulkRead:
                 CaskWarning,
                 stacklevel=2,
             )
-        return [functools.partial(reader.check, batch) for batch in batches(reader, pieces)]
+        checks = [functools.partial(reader.check, batch) for batch in batches(reader, pieces)]
+        return [functools.partial(self._map_ahead, ahead), *checks]
+
+    def _map_ahead(self, run: _MappedRun) -> None:
+        """Takes the page faults that are half the time of a check, while the caller is still busy.
+
+        Hashing needs the GIL for each chunk, but NumPy reads these bytes in one go without it.
+        `madvise` could too, but it would hold up every allocation in the caller's thread.
+        """
+        import numpy as np  # torch has imported it.
+
+        if run.mapping is not None and not self.crew.is_awaited:
+            ahead = run.mapping[run.start : run.end][:_MAPPED_AHEAD]
+            np.frombuffer(ahead, np.uint8)[::_FAULT_AROUND].copy()
 
     def _read(self, records: Sequence[Record]) -> list[Task]:
         """Gives the records one arena, and returns the tasks that fill it."""

@@ -263,10 +263,9 @@ def _size_checks(
         symbols = [term for term in terms(size.expression) if isinstance(term, str)]
         if all(symbol in sources for symbol in symbols):
             checks.append(_equality_check(size, {symbol: sources[symbol] for symbol in symbols}))
-        elif linear_form := linear(size.expression):
-            symbol, scale, offset = linear_form
-            sources[symbol] = size
-            checks.append(_binding_check(size, symbol, scale, offset))
+        elif line := linear(size.expression):
+            sources[line.symbol] = size
+            checks.append(_binding_check(size, line.symbol, line.factor, line.offset))
         if size.expression in unchecked_ranges:
             checks.append(_range_check(size, unchecked_ranges.pop(size.expression)))
     return checks

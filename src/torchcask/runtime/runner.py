@@ -33,7 +33,9 @@ class Executable:
         self.stored = program
         self._policy = policy
         self._weights = weights
-        self.program, self._ops = link_program(program, policy)
+        linked = link_program(program, policy)
+        self.program = linked.program
+        self._ops = linked.ops
 
     def mode(self) -> BakedMode:
         return baked_mode(self.program, self._ops)

@@ -115,7 +115,8 @@ def _dict_split(cls: type[dict[Any, Any]], keys: list[Any]) -> _Split:
 
 def _class_split(tree: Tree, node: NodeType, names: list[str | int]) -> _Split:
     """For a registered class. `node.cls` is a stand-in if the class was not imported at load."""
-    cls, context = node
+    cls = node.cls
+    context = node.context
 
     def split(value: Any) -> Collection[Any] | None:
         kind = type(value)
@@ -158,7 +159,9 @@ def builder(tree: Tree) -> Build:
 
 def _constructor(tree: Tree) -> Callable[[list[Any]], Any]:
     """A function that makes this container from a list of its children."""
-    cls, context = node_type(tree)
+    node = node_type(tree)
+    cls = node.cls
+    context = node.context
     if tree.kind in ("tuple", "list", "size"):
         return cls  # type: ignore[no-any-return]
     if tree.kind == "namedtuple":

@@ -3,6 +3,7 @@
 So a change to a weight's values is seen, and any other change to them is refused.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -14,9 +15,26 @@ from torchcask.runtime.attributes import CHANGE_THE_SOURCE, check_new_attribute
 from torchcask.runtime.modes import BakedMode
 from torchcask.schema.manifest import Module
 
+
+class _NoHooks(OrderedDict[int, Any]):
+    """A submodule's table of forward or backward hooks. It stays empty, so all can share one."""
+
+    def __setitem__(self, _key: int, _hook: Any) -> NoReturn:
+        raise _hook_refusal("a submodule")
+
+
+def _hook_refusal(owner: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"a hook on {owner} would never run: its code is part of the graph. Hook the root module, "
+        "or hook the original model and export again."
+    )
+
+
+# The attributes of a new submodule, and those among them that each needs its own copy of.
 _BLANK = vars(nn.Module())
+_BLANK |= {name: _NoHooks() for name in _BLANK if name.startswith(("_forward_", "_backward_"))}
 _CONTAINERS = [
-    (name, type(value)) for name, value in _BLANK.items() if isinstance(value, dict | set)
+    (name, type(value)) for name, value in _BLANK.items() if type(value) in (dict, OrderedDict, set)
 ]
 
 
@@ -131,7 +149,7 @@ class Submodule(GraphPart):
     _torchcask: Position
 
     def __init__(self, position: Position) -> None:
-        # This leaves what `nn.Module.__init__` does, in a third of its time.
+        # This leaves what `nn.Module.__init__` does, in a fraction of its time.
         vars(self).update(_BLANK)
         vars(self).update([(name, kind()) for name, kind in _CONTAINERS])
         object.__setattr__(self, "_torchcask", position)
@@ -146,10 +164,7 @@ class Submodule(GraphPart):
         )
 
     def _torchcask_refuse_hook(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        raise UnsupportedError(
-            f"a hook on the submodule {self._torchcask.path()!r} would never run: its code is "
-            "part of the graph. Hook the root module, or hook the original model and export again."
-        )
+        raise _hook_refusal(f"the submodule {self._torchcask.path()!r}")
 
     register_forward_hook = _torchcask_refuse_hook
     register_forward_pre_hook = _torchcask_refuse_hook

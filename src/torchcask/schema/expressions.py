@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Union
+from typing import Any, Literal, Union
 
 from msgspec import Struct
 
@@ -164,7 +164,7 @@ def terms(expression: Expression) -> Iterator[Expression]:
         yield expression
 
 
-class Linear(NamedTuple):
+class Linear(Struct, frozen=True):
     """The expression `factor * symbol + offset`. The factor is never 0."""
 
     symbol: str

@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections import OrderedDict, defaultdict, deque, namedtuple
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 from torch.utils import _pytree as pytree
 
@@ -43,7 +44,7 @@ _KINDS = {cls: kind for kind, cls in CLASSES.items()}
 _FACTORIES = {name_of(cls): cls for cls in (list, dict, set, tuple, int, float, str, bool)}
 
 
-class NodeType(NamedTuple):
+class NodeType(Struct, frozen=True):
     """The type and the context under which torch's pytree knows a container."""
 
     cls: Any  # a class, or the function `namedtuple`

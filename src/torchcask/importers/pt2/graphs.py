@@ -267,8 +267,7 @@ def _find_operator(target: str) -> p.Operator:
     for name in names:
         found = decode_operator(name)
         if found:
-            _, schema = found
-            return p.Operator(name, schema)
+            return p.Operator(name, found.schema)
     old_schema = upgraded_schema(names[0])
     if old_schema:
         return p.Operator(names[0], old_schema)
