@@ -100,6 +100,10 @@ class Container(Row, frozen=True):
     def values(self) -> tuple[Value, ...]:
         return (*self.keys, *self.items, self.extra)
 
+    def tagged_values(self) -> list[Value]:
+        """Those of its values that do not stand for themselves."""
+        return [value for value in self.values() if type(value) not in BARE_TYPES]
+
 
 class State(Section, frozen=True):
     root: Value
@@ -113,7 +117,6 @@ class State(Section, frozen=True):
             value = pending.pop()
             if type(value) is Reference and value.row not in seen:
                 seen.add(value.row)
-                values = self.containers[value.row].values()
-                pending += [each for each in values if type(each) not in BARE_TYPES]
+                pending += self.containers[value.row].tagged_values()
             elif type(value) in STORED_LEAF_TYPES:
                 yield value  # type: ignore[misc]

@@ -3,9 +3,9 @@
 import re
 
 import msgspec
-from msgspec import Struct
 
 from torchcask import limits
+from torchcask.errors import InvalidError
 from torchcask.limits import check_limit
 from torchcask.schema import state as s
 from torchcask.schema.manifest import Manifest, View
@@ -16,48 +16,42 @@ _TYPE_CODE = re.compile(r"[<>|][biufcSUVMm]\d{1,9}(\[\w{1,16}\])?", re.ASCII)
 _HEXADECIMAL = re.compile(r"-?[0-9a-f]+")
 # A long value counts as one more for each run of this many bytes: comparing it takes that long.
 _VALUE_SIZE = 256
-
-
-class _Extent(Struct, frozen=True):
-    """Of a value, with each shared container written out wherever it stands."""
-
-    values: int = 1
-    depth: int = 0
+_SHORT_TYPES = s.BARE_TYPES - {str}
+_KEYED = frozenset((*s.DICT_KINDS, *s.NAMESPACE_KINDS))
 
 
 def verify_state(state: s.State, manifest: Manifest) -> None:
-    extents: list[_Extent] = []
-    for container in state.containers:
-        has_keys = container.kind in s.DICT_KINDS or container.kind in s.NAMESPACE_KINDS
-        fits = len(container.keys) == (len(container.items) if has_keys else 0)
-        require(fits, f"a {container.kind} has not one key for each item")
-        extents.append(_verify_values(container.values(), extents, manifest))
-    _verify_values((state.root,), extents, manifest)
+    # Of each container, with every shared one written out wherever it stands.
+    counts: list[int] = []
+    depths: list[int] = []
+    long_bytes = set()
+    for container in (*state.containers, s.Container("list", (state.root,))):
+        if len(container.keys) != (len(container.items) if container.kind in _KEYED else 0):
+            raise InvalidError(f"a {container.kind} has not one key for each item")
+        values = container.values()
+        count = len(values)
+        depth = 0
+        for value in values:
+            if type(value) in _SHORT_TYPES:
+                continue
+            if type(value) is str:
+                count += len(value) // _VALUE_SIZE
+            elif type(value) is s.Reference:
+                verify_index(value.row, len(counts), "earlier container")
+                count += counts[value.row]
+                depth = max(depth, depths[value.row])
+            else:
+                _verify_leaf(value, manifest)
+                count += len(msgspec.json.encode(value)) // _VALUE_SIZE
+                if type(value) is s.LongBytes:
+                    long_bytes.add(value)
+        check_limit("the nesting of the state", depth, limits.MAX_STATE_DEPTH)
+        check_limit("the number of values in the state", count, limits.MAX_METADATA_ITEMS)
+        counts.append(count)
+        depths.append(depth + 1)
     # Each becomes a copy of its bytes, so many of them on one storage could fill any memory.
-    copied = {leaf for leaf in state.stored_leaves(state.root) if type(leaf) is s.LongBytes}
-    storages = {view.storage for leaf in copied for view in manifest.views(leaf.tensor)}
-    require(len(storages) == len(copied), "two byte strings share a storage")
-
-
-def _verify_values(
-    values: tuple[s.Value, ...], earlier: list[_Extent], manifest: Manifest
-) -> _Extent:
-    """Returns the extent of a container of these values."""
-    count = len(values)
-    depth = 0
-    for value in values:
-        if type(value) is s.Reference:
-            verify_index(value.row, earlier, "earlier container")
-            count += earlier[value.row].values
-            depth = max(depth, earlier[value.row].depth)
-        elif type(value) is str:
-            count += len(value) // _VALUE_SIZE
-        elif type(value) not in s.BARE_TYPES:
-            _verify_leaf(value, manifest)
-            count += len(msgspec.json.encode(value)) // _VALUE_SIZE
-    check_limit("the nesting of the state", depth, limits.MAX_STATE_DEPTH)
-    check_limit("the number of values in the state", count, limits.MAX_METADATA_ITEMS)
-    return _Extent(count, depth + 1)
+    storages = {view.storage for leaf in long_bytes for view in manifest.views(leaf.tensor)}
+    require(len(storages) == len(long_bytes), "two byte strings share a storage")
 
 
 def _verify_leaf(leaf: s.Value, manifest: Manifest) -> None:

@@ -26,7 +26,7 @@ def load_state(store: Store, placement: Placement, keys: Sequence[Any] | None) -
         return _state_dict(store, placement, keys)
     if keys is not None:
         state = _with_only(state, keys)
-    leaves = list(state.stored_leaves(state.root))
+    leaves = list(state.stored_leaves(state.root)) if store.manifest.tensors else []
     rows = {leaf.tensor for leaf in leaves if type(leaf) is s.TensorLeaf}
     host_rows = {leaf.tensor for leaf in leaves if type(leaf) is not s.TensorLeaf}
     if placement.device in (None, "cpu"):
@@ -100,6 +100,11 @@ class _Decoder:
         except _MISFITS as error:
             raise InvalidError(f"a value in its state cannot be rebuilt ({error!s:.300})") from None
 
+    def _values(self, values: Sequence[s.Value]) -> Sequence[Any]:
+        if s.BARE_TYPES.issuperset(map(type, values)):
+            return values
+        return list(map(self._value, values))
+
     def _value(self, value: s.Value) -> Any:
         if type(value) in s.BARE_TYPES:
             return value
@@ -120,8 +125,8 @@ class _Decoder:
         assert isinstance(value, s.Reference)
         container = self._containers[value.row]
         parts = Parts(
-            items=list(map(self._value, container.items)),
-            keys=list(map(self._value, container.keys)),
+            items=self._values(container.items),
+            keys=self._values(container.keys),
             extra=self._value(container.extra),
         )
         return RULES[container.kind].build(parts)

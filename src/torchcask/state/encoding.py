@@ -1,6 +1,7 @@
 """A tree of tensors and plain values to a file's contents."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,14 @@ from torchcask.schema.contents import Contents
 from torchcask.schema.state_verifier import verify_state
 from torchcask.state import arrays
 from torchcask.state.containers import RULES
-from torchcask.state.leaves import encode_leaf
+from torchcask.state.leaves import encode_leaf, stand_for_themselves
 from torchcask.state.spelling import name_leaves, spell_value
 from torchcask.tensors.encoding import TensorTable
 
 # From this size on, a byte string is kept as a storage, and so is read only when it is wanted.
 _LONG_BYTES = 64 << 10
 _KINDS = {rule.cls: kind for kind, rule in RULES.items() if rule.cls is not torch.Tensor}
-_SCALARS = (float, int, str, bool, type(None))
+_quoted = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def encode_state(root: object) -> Contents:
@@ -30,7 +31,8 @@ def encode_state(root: object) -> Contents:
     state = encoder.encode(root)
     contents = encoder.tensors.finish(weights=())
     verify_state(state, contents.manifest)
-    manifest = replace(contents.manifest, state=True, weights=tuple(name_leaves(state)))
+    weights = name_leaves(state) if contents.manifest.tensors else ()
+    manifest = replace(contents.manifest, state=True, weights=tuple(weights))
     return replace(contents, manifest=manifest, state=state)
 
 
@@ -82,12 +84,12 @@ class _Encoder:
     def _spell_key(self, key: s.Value, is_attribute: bool) -> str:
         if not isinstance(key, str):
             return f"[{spell_value(self._containers, key)}]"
-        return f".{key[:200]}" if is_attribute else f"[{json.dumps(key[:200], ensure_ascii=False)}]"
+        return f".{key[:200]}" if is_attribute else f"[{_quoted(key[:200])}]"
 
     def _value(self, value: Any) -> s.Value:
         cls = type(value)
         is_long = cls in (bytes, bytearray) and len(value) >= _LONG_BYTES
-        is_tensor = isinstance(value, torch.Tensor)
+        is_tensor = cls not in _KINDS and isinstance(value, torch.Tensor)
         if not (cls in _KINDS or is_tensor or cls is np.ndarray or is_long):
             return encode_leaf(value)
         if id(value) in self._seen:
@@ -125,19 +127,27 @@ class _Encoder:
     def _container(self, value: object, kind: s.ContainerKind) -> s.Reference:
         self._enter(value)
         parts = RULES[kind].split(value)
-        keys = []
-        for key in parts.keys:
-            keys.append(encode_leaf(key) if type(key) in _SCALARS else self._key(key, kind))
-        items = []
-        for index, item in enumerate(parts.items):
-            if type(item) in _SCALARS:
-                items.append(encode_leaf(item))
-            elif kind in s.SET_KINDS:
-                items.append(self._key(item, kind, "item"))
-            else:
-                items.append(self._part(item, _Step(kind, keys[index] if keys else index)))
+        keys = parts.keys
+        if keys and not stand_for_themselves(keys):
+            keys = [self._key(key, kind) for key in keys]
+        items = parts.items
+        if not stand_for_themselves(items):
+            items = self._items(items, keys, kind)
         extra = parts.extra and self._part(parts.extra, _Step(kind, None, "attributes"))
         return self._leave(value, s.Container(kind, tuple(items), tuple(keys), extra))
+
+    def _items(
+        self, items: Sequence[Any], keys: Sequence[s.Value], kind: s.ContainerKind
+    ) -> list[s.Value]:
+        stored = []
+        for index, item in enumerate(items):
+            if type(item) in s.BARE_TYPES:
+                stored.append(encode_leaf(item))
+            elif kind in s.SET_KINDS:
+                stored.append(self._key(item, kind, "item"))
+            else:
+                stored.append(self._part(item, _Step(kind, keys[index] if keys else index)))
+        return stored
 
     def _enter(self, value: object) -> None:
         if id(value) in self._open:

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torchcask.schema.arguments import encode_float
 from torchcask.state import arrays
 from torchcask.values.arguments import decode_argument, encode_argument
 
+_INT64 = range(-(2**63), 2**63)
 _ARGUMENT_TYPES = (complex, torch.dtype, torch.device, torch.layout, torch.memory_format, type(...))
 
 
@@ -24,7 +25,7 @@ def encode_leaf(value: Any) -> s.Value:
     if cls is float:
         return value if math.isfinite(value) else encode_float(value)
     if cls is int:
-        return value if -(2**63) <= value < 2**63 else s.BigInt(f"{value:x}")
+        return value if value in _INT64 else s.BigInt(f"{value:x}")
     if cls is str:
         return _encode_text(value)
     if value is None or cls is bool:
@@ -40,6 +41,18 @@ def encode_leaf(value: Any) -> s.Value:
     raise UnsupportedError(
         f"it is a {_class_name(cls)}, which has no plain form. Store {_replacement(value)} instead."
     )
+
+
+def stand_for_themselves(values: Sequence[Any]) -> bool:
+    """Whether JSON holds each as it is. This spares a long list a call for each of its items."""
+    classes = set(map(type, values))
+    if classes == {float}:
+        return all(map(math.isfinite, values))
+    if classes == {int}:
+        return _INT64.start <= min(values) and max(values) < _INT64.stop  # type: ignore[no-any-return]
+    if classes == {str}:
+        return type(_encode_text("".join(values))) is str
+    return not classes
 
 
 def decode_leaf(leaf: s.Value) -> Any:

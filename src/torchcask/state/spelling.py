@@ -111,7 +111,8 @@ def name_leaves(state: s.State) -> list[Weight]:
     """
     holds_data: list[bool] = []
     for container in state.containers:
-        holds_data.append(any(_holds_data(value, holds_data) for value in container.values()))
+        values = container.tagged_values()
+        holds_data.append(any(_holds_data(value, holds_data) for value in values))
     leaves: list[s.StoredLeaf] = []
 
     def paths(path: str | None, value: s.Value) -> Iterator[str]:
