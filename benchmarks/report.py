@@ -146,15 +146,15 @@ def sections(results):
     ]  # fmt: skip
     if "old exported" in results["gpt2"]["samples"]:
         yield "Beside the baseline", MODELS, [
-            ratio("load --call", "old load --call", "`load` ÷ the baseline's"),
-            ratio("mapped --call", "old mapped --call", "`load(mmap=True)` ÷ the baseline's"),
-            ratio("exported", "old exported", "`load_exported` ÷ the baseline's"),
+            ratio("new load --call", "old load --call", "`load` ÷ the baseline's"),
+            ratio("new mapped --call", "old mapped --call", "`load(mmap=True)` ÷ the baseline's"),
+            ratio("new exported", "old exported", "`load_exported` ÷ the baseline's"),
         ]  # fmt: skip
         yield "TorchScript beside the baseline", TRACED, [
-            ratio("script", "old script", "`load` ÷ the baseline's"),
+            ratio("new script", "old script", "`load` ÷ the baseline's"),
         ]  # fmt: skip
         yield "Large files beside the baseline", ["nodes_20k", "tensors_10k", "bytes_3g"], [
-            ratio("load", "old load", "`load` ÷ the baseline's"),
+            ratio("new load", "old load", "`load` ÷ the baseline's"),
         ]  # fmt: skip
     if "cuda" in results["gpt2"]["samples"]:
         yield "Loading to CUDA", [*MODELS, "bytes_3g"], [

@@ -73,21 +73,31 @@ def check_out(commit, folder):
     return folder / "src"
 
 
-def measure(name, stem, rounds, baseline):
+def measure(name, stem, rounds):
     """The ways take turns, so that a slow spell of the machine falls on them all."""
     found = json.loads(python("-m", "benchmarks.subjects", name, stem).splitlines()[-1])
     samples = {way: [] for way in ways_of(name)}
-    compared = [way for way in samples if way in COMPARED] if baseline else []
-    if compared:
-        python("-m", "benchmarks.subjects", name, f"{stem}-old", "--casks-only", source=baseline)
-        shutil.copy(f"{stem}.facts", f"{stem}-old.facts")
     for _ in range(rounds):
-        for way in dict.fromkeys(ways_of(name)):
-            samples[way].append(sample(way, stem))
-            if way in compared:
-                taken = samples.setdefault(f"old {way}", [])
-                taken.append(sample(way, f"{stem}-old", baseline))
+        for way, taken in samples.items():
+            taken.append(sample(way, stem))
     return found | {"samples": samples}
+
+
+def compare(name, stem, rounds, baseline):
+    """Samples of this checkout's loads and of the baseline's, each on its own files.
+
+    A process is faster in the memory that the one before it has just freed. So both sides start
+    from backed memory, and each goes first as often as the other.
+    """
+    python("-m", "benchmarks.subjects", name, f"{stem}-old", "--casks-only", source=baseline)
+    shutil.copy(f"{stem}.facts", f"{stem}-old.facts")
+    sides = {"new": (stem, None), "old": (f"{stem}-old", baseline)}
+    ways = [way for way in ways_of(name) if way in COMPARED]
+    samples = {f"{side} {way}": [] for way in ways for side in sides}
+    for way in ways:
+        for side in ("new", "old", "old", "new") * rounds:
+            samples[f"{side} {way}"].append(sample(f"{way} --backed", *sides[side]))
+    return samples
 
 
 def machine():
@@ -115,7 +125,10 @@ def main():
     results = {}
     for name in (*MODELS, *SYNTHETIC):
         print(f"measuring {name}", file=sys.stderr)
-        results[name] = measure(name, str(options.folder / name), options.rounds, baseline)
+        stem = str(options.folder / name)
+        results[name] = measure(name, stem, options.rounds)
+        if baseline:
+            results[name]["samples"] |= compare(name, stem, options.rounds, baseline)
         (options.folder / "results.json").write_text(json.dumps(results))
     text = f"{machine()}. Best of {options.rounds} fresh processes.\n\n{tables(results)}"
     (options.folder / "results.md").write_text(text)
