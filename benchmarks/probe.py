@@ -116,7 +116,7 @@ def main(way, stem, *flags):
         torch.zeros(1, device="cuda")
     (evict if "--cold" in flags else warm)(stem + suffix)
     if "--backed" in flags:
-        back(os.path.getsize(stem + suffix) * 5 // 4)
+        back(os.path.getsize(stem + suffix) * 5 // 4 + (2 << 30))
     with measured() as found:
         loaded = load(stem + suffix)
         if "cuda" in way:

@@ -1,12 +1,13 @@
 """Checks each call against what the program was exported for."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 
 from torchcask.errors import InputError
-from torchcask.runtime.structure import Flatten, builder, flattener
+from torchcask.runtime.structure import builder, flattener
 from torchcask.schema.arguments import Float, decode_float
 from torchcask.schema.expressions import UNDEFINED, Expression, evaluator, linear, spell, terms
 from torchcask.schema.program import (
@@ -34,13 +35,14 @@ _LeafCheck = Callable[[Any], None]
 _SizeCheck = Callable[[dict[str, Any], Sequence[Any]], None]
 
 
-class _Parameter(NamedTuple):
+class _Parameter:
     """One parameter of the model's `forward`."""
 
-    name: str
-    flatten: Flatten
-    tree: Tree
-    leaf_types: Sequence[Type | None]
+    def __init__(self, name: str, tree: Tree, leaf_types: Sequence[Type | None]) -> None:
+        self.name = name
+        self.flatten = flattener(tree, name)
+        self.tree = tree
+        self.leaf_types = leaf_types
 
     def advice_if_missing(self) -> str:
         """Tells the caller what to pass, if the argument was a constant at export.
@@ -80,7 +82,7 @@ class InputChecker:
             first_leaf = len(self.paths)
             self.paths += tree.leaf_paths(name)
             leaf_types = types[first_leaf : len(self.paths)]
-            self._parameters.append(_Parameter(name, flattener(tree, name), tree, leaf_types))
+            self._parameters.append(_Parameter(name, tree, leaf_types))
         self._names = [parameter.name for parameter in self._parameters]
         self._leaf_checks = [
             _leaf_check(kind, path, check_dtypes)
@@ -221,7 +223,7 @@ def _is_same_constant(value: object, constant: object) -> bool:
     return bool(constant == value)
 
 
-class _InputSize(NamedTuple):
+class _InputSize(Struct, frozen=True):
     """One dimension of an input tensor, or an input that is itself a number."""
 
     expression: Expression  # what it must equal

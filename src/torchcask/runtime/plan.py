@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torchcask.runtime.runner import Executable
+from torchcask.runtime.executable import Executable
+from torchcask.runtime.runner import Runner
 from torchcask.runtime.slots import Slots
 from torchcask.schema.manifest import Manifest
 from torchcask.schema.program import Program
@@ -31,8 +32,8 @@ class Plan:
         homes = {storage.device for storage in manifest.storages}
         is_on_meta = "meta" in (homes - devices.keys()) or "meta" in devices.values()
         self.runners = {
-            name: executable.runner(self.retargeted(executable.program), slots, is_on_meta)
-            for name, executable in executables.items()
+            name: Runner(self.retargeted(each.program), each.ops, each.weights, slots, is_on_meta)
+            for name, each in executables.items()
         }
 
     @property

@@ -4,49 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import Struct
 
 from torchcask.errors import UnsupportedError
-from torchcask.operators.linking import link_program
 from torchcask.operators.naming import Op, decode_operator
-from torchcask.operators.policy import Policy
 from torchcask.operators.traits import changes_transform_nesting
 from torchcask.operators.twins import SAME_SCHEMA_TWINS
 from torchcask.runtime import higher_order
 from torchcask.runtime.codegen import Generator, GraphFunction
 from torchcask.runtime.inputs import InputChecker
-from torchcask.runtime.modes import BakedMode, baked_mode
 from torchcask.runtime.slots import Slots
 from torchcask.runtime.structure import builder
 from torchcask.schema.arguments import Device, leaves
 from torchcask.schema.program import MUTATIONS, Program
-
-
-class Executable:
-    """A stored program, linked to the operators of this process.
-
-    Attributes:
-        stored: The program as the file has it.
-        program: The same program, with its calls fitted to this process's operators.
-    """
-
-    def __init__(self, program: Program, policy: Policy, weights: dict[str, int]) -> None:
-        self.stored = program
-        self._policy = policy
-        self._weights = weights
-        linked = link_program(program, policy)
-        self.program = linked.program
-        self._ops = linked.ops
-
-    def mode(self) -> BakedMode:
-        return baked_mode(self.program, self._ops)
-
-    def runner(self, program: Program, slots: Slots, is_on_meta: bool) -> "Runner":
-        """A runner for `program`, which is `self.program` or a retargeted copy of it."""
-        return Runner(program, self._ops, self._weights, slots, is_on_meta)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The process that unpickles it may have other operators, so it links the program again.
-        return Executable, (self.stored, self._policy, self._weights)
 
 
 class Mutation(NamedTuple):
@@ -165,7 +135,7 @@ def _mutations(program: Program, weights: Mapping[str, int]) -> list[Mutation]:
     return mutations
 
 
-class _Code(NamedTuple):
+class _Code(Struct, frozen=True):
     """A program's graph as Python, and the indices of the weights that it needs."""
 
     eager: GraphFunction  # the faster form

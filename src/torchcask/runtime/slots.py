@@ -1,7 +1,7 @@
 """Where a loaded module keeps its weights: in a tree of modules, under the original names."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from msgspec import Struct
@@ -162,11 +162,12 @@ class Slots:
                 vars(module)[name] = tensor
 
 
-class Tie(NamedTuple):
+class Tie:
     """Several names of one tensor. Export picks one of them for all of that tensor's uses."""
 
-    names: list[str]
-    walk: Walk
+    def __init__(self, names: list[str], walk: Walk) -> None:
+        self.names = names
+        self.walk = walk
 
     def check(self, root: nn.Module) -> None:
         tensors = self.walk.tensors(root)

@@ -2,9 +2,10 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch.utils import _pytree as pytree
 
 from torchcask.errors import InputError
@@ -20,7 +21,7 @@ Build = Callable[[Iterator[Any]], Any]
 _Split = Callable[[Any], Collection[Any] | None]
 
 
-class _Splitter(NamedTuple):
+class _Splitter(Struct, frozen=True):
     split: _Split
     expected: str  # describes the container in error messages
 
@@ -43,7 +44,9 @@ def flattener(tree: Tree, path: str) -> Flatten:
         flattener(child, path + step)
         for child, step in zip(tree.children, tree.steps(), strict=True)
     ]
-    split, expected = _splitter(tree)
+    splitter = _splitter(tree)
+    split = splitter.split
+    expected = splitter.expected
 
     def flatten(value: Any, flat: list[Any]) -> None:
         children = split(value)
