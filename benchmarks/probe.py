@@ -116,6 +116,7 @@ def main(way, stem, *flags):
         torch.zeros(1, device="cuda")
     (evict if "--cold" in flags else warm)(stem + suffix)
     if "--backed" in flags:
+        # The kernel does not hand out the very pages that were freed, so far more are backed.
         back(os.path.getsize(stem + suffix) * 5 // 4 + (2 << 30))
     with measured() as found:
         loaded = load(stem + suffix)

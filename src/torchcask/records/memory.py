@@ -2,11 +2,17 @@
 
 import contextlib
 import math
+import mmap
 from collections.abc import Iterator
 
 from torchcask.errors import AccessError
 from torchcask.records import platform
 from torchcask.records.platform import HUGE_PAGE
+
+# So many page faults take a tenth of a millisecond.
+_SAMPLED_PAGES = 64
+# The time to fill fewer bytes says little about their pages.
+_SHORTEST_TIMED = 2 * HUGE_PAGE
 
 
 def allocate(size: int, is_sparse: bool = False) -> memoryview:
@@ -29,6 +35,14 @@ def allocate_arena(size: int) -> memoryview:
         # Linux aligns a mapping to a huge page only if it is a whole number of them long.
         size += -size % HUGE_PAGE
     return allocate(size)
+
+
+def _fault_cost() -> float:
+    """The seconds for a byte that small pages cost before anything is read into them."""
+    pages = allocate(_SAMPLED_PAGES * mmap.PAGESIZE)
+    began = platform.thread_seconds()
+    pages[:: mmap.PAGESIZE] = bytes(_SAMPLED_PAGES)
+    return (platform.thread_seconds() - began) / len(pages)
 
 
 class PageChooser:
@@ -61,6 +75,9 @@ class PageChooser:
         if is_trial:
             # A trial that fails costs the time of three blocks, so trials get ever rarer.
             self._next_trial = 3 * self._next_trial + 16
+        if is_trial and size >= _SHORTEST_TIMED and not self._small_cost:
+            # If huge pages beat even this, no block has to be spent on timing small ones.
+            self._small_cost = _fault_cost()
 
         began = platform.thread_seconds()
         if huge_is_faster or is_trial:
@@ -70,7 +87,7 @@ class PageChooser:
             platform.populate_pages(arena, start, size)
         yield
 
-        if size < 2 * HUGE_PAGE:  # So short a time says little about the pages.
+        if size < _SHORTEST_TIMED:
             return
         cost = (platform.thread_seconds() - began) / size
         if is_trial:
