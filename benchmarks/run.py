@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.meters import evict
 from benchmarks.report import STATES, chart, tables
 from benchmarks.subjects import MODELS, STATE_DICTS, SYNTHETIC, TRACED
 
@@ -87,10 +88,13 @@ def compare(name, stem, rounds, baseline):
     """Samples of this checkout's loads and of the baseline's, each on its own files.
 
     A process is faster in the memory that the one before it has just freed. So both sides start
-    from backed memory, and each goes first as often as the other.
+    from backed memory, and each goes first as often as the other. How a file came into the page
+    cache changes the speed of reading it too, so both sides' files are read into it anew.
     """
     python("-m", "benchmarks.subjects", name, f"{stem}-old", "--casks-only", source=baseline)
     shutil.copy(f"{stem}.facts", f"{stem}-old.facts")
+    for path in Path(stem).parent.glob(f"{name}[.-]*cask"):
+        evict(path)
     sides = {"new": (stem, None), "old": (f"{stem}-old", baseline)}
     ways = [way for way in ways_of(name) if way in COMPARED]
     samples = {f"{side} {way}": [] for way in ways for side in sides}
