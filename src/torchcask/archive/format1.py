@@ -129,12 +129,8 @@ def _order_values(script: s.Script, weights: Sequence[present.Weight]) -> s.Scri
     return replace(script, types=tuple(types), objects=tuple(objects))
 
 
-def _is_submodule(script: s.Script, field: Field) -> bool:
-    return script.types[field.type].kind in ("Module", "ModuleInterface")
-
-
 def _written_order(script: s.Script, stored: s.ScriptType, own: Mapping[str, Field]) -> list[str]:
-    submodules = [field.name for field in stored.fields if _is_submodule(script, field)]
+    submodules = [field.name for field in stored.fields if script.is_submodule(field)]
     attributes = {field.name for field in stored.fields}.difference(submodules, own)
     return [*own, *sorted(attributes), *submodules]
 
@@ -167,7 +163,7 @@ def _weights_by_object(
         row = script.objects[index].type
         if name in positions[row]:
             field = script.types[row].fields[positions[row][name]]
-            if not _is_submodule(script, field):
+            if not script.is_submodule(field):
                 found.setdefault(index, {})[name] = replace(field, role=weight.role)
     return found
 

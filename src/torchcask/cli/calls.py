@@ -9,7 +9,7 @@ from torchcask.cli.inputs import Given, fitted, random_tensor
 from torchcask.errors import UsageError
 from torchcask.runtime.structure import builder
 from torchcask.schema import program as p
-from torchcask.schema.arguments import Float, decode_float
+from torchcask.schema.arguments import decode_number
 from torchcask.schema.details import Details
 from torchcask.schema.expressions import evaluator
 from torchcask.schema.script import ItemShapes, Parameter, Script, Shapes, TensorShape
@@ -47,10 +47,7 @@ def exported_call(store: Store, request: Request) -> Call:
 
 def _flat_inputs(program: p.Program, details: Details, request: Request) -> Iterator[Any]:
     given = request.given
-    hints = {
-        name: decode_float(symbol.hint) if isinstance(symbol.hint, Float) else symbol.hint
-        for name, symbol in details.symbols.items()
-    }
+    hints = {name: decode_number(symbol.hint) for name, symbol in details.symbols.items()}
     for path, each in zip(input_paths(program.convention), program.user_inputs(), strict=True):
         tensor = p.tensor_type(each.type)
         if tensor:

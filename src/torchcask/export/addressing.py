@@ -3,12 +3,12 @@
 A weight is *trimmed* if it views part of a larger storage, of which only that part is saved.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from torchcask.errors import UnsupportedError
 from torchcask.operators import traits
 from torchcask.schema import program as p
-from torchcask.schema.arguments import Argument, leaves
+from torchcask.schema.arguments import Argument, leaves, value_names
 from torchcask.schema.signatures import parse_signature
 from torchcask.tensors.encoding import TensorTable
 
@@ -24,11 +24,7 @@ def check_addressing(program: p.Program, rows: Mapping[str, int], table: TensorT
     trimmed = {name for name, row in rows.items() if not table.is_intact(row)}
     if not trimmed:
         return
-    weights = {
-        name: each.target
-        for name, each in zip(program.graph.inputs, program.inputs, strict=True)
-        if each.target and each.target in trimmed
-    }
+    weights = {name: each for name, each in program.weight_inputs().items() if each in trimmed}
     _Search(program, rows, table, trimmed).visit(program.graph, weights, views=weights)
 
 
@@ -62,7 +58,7 @@ class _Search:
             views[node.name] = weight
             self._check_call(node, weight, weights)
             # A higher-order operator may pass the view to any input of its subgraphs.
-            for name in _value_names(node.arguments()):
+            for name in value_names(node.arguments()):
                 if name in subgraphs:
                     subgraph = subgraphs[name]
                     self.visit(subgraph, weights={}, views=dict.fromkeys(subgraph.inputs, weight))
@@ -71,8 +67,8 @@ class _Search:
         """The values whose storage the node may address, or its result may share."""
         operator = self._operators[node.operator]
         if traits.may_return_undeclared_view(operator) or traits.addresses_storage(operator):
-            return _value_names(node.arguments())
-        return _value_names(traits.aliased_arguments(operator, node))
+            return value_names(node.arguments())
+        return value_names(traits.aliased_arguments(operator, node))
 
     def _check_call(self, node: p.Node, weight: str, weights: _WeightsByValue) -> None:
         """Raises if the node, which is given a view of `weight`, may read outside that view."""
@@ -105,10 +101,6 @@ class _Search:
         if shape is None or stride is None or not isinstance(offset, int | None):
             return False
         return self._table.keeps(self._rows[weights[source]], shape, stride, offset)
-
-
-def _value_names(arguments: Iterable[Argument]) -> list[str]:
-    return [leaf for argument in arguments for leaf in leaves(argument) if isinstance(leaf, str)]
 
 
 def _constant_integers(argument: Argument) -> tuple[int, ...] | None:

@@ -18,8 +18,7 @@ from torchcask.schema.contents import Contents
 from torchcask.schema.details import Details
 from torchcask.schema.program import Program, TensorType
 from torchcask.tensors.encoding import TensorTable
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from torchcask.values.names import HOOK_TABLES
 
 
 def encode_loaded_module(
@@ -52,7 +51,7 @@ def encode_loaded_module(
 
 def _refuse_code(module: LoadedModule) -> None:
     """A file without it would give other results than the module does."""
-    has_hook = any(getattr(module, hooks) for hooks in _HOOKS)
+    has_hook = any(getattr(module, hooks) for hooks in HOOK_TABLES)
     if has_hook or "forward" in vars(module):
         what = "a hook" if has_hook else "a replaced forward"
         raise UnsupportedError(
@@ -74,7 +73,7 @@ def _check_shape(weight: m.Weight, tensor: torch.Tensor, stored: m.Manifest) -> 
 def _modules(root: LoadedModule) -> tuple[m.Module, ...]:
     """The table of modules, with each flag that is not what a load would set by itself."""
     plan = root._torchcask
-    default = plan.slots.root.mode.live is not None
+    default = plan.slots.root.mode.is_training
     return tuple(
         replace(stored, training=None if live.training == default else live.training)
         for stored, live in zip(plan.manifest.modules, plan.slots.modules(root), strict=True)

@@ -20,7 +20,7 @@ from torchcask import compat
 from torchcask.errors import InvalidError, UnsupportedError, VersionError
 from torchcask.export.native import Bounds, SymNumber, SympyExpr, SympySymbol
 from torchcask.limits import MAX_NESTING, check_limit
-from torchcask.schema.arguments import Float, decode_float, encode_float
+from torchcask.schema.arguments import Float, decode_float, decode_number, encode_float
 from torchcask.schema.details import Symbol
 from torchcask.schema.expressions import MATH_FUNCTIONS, UNDEFINED, Call, Expression, evaluator
 from torchcask.schema.program import Range
@@ -85,14 +85,10 @@ def _encode_number(value: SympyExpr) -> Number:
     return None
 
 
-def _decode_number(number: int | Float) -> int | float:
-    return decode_float(number) if isinstance(number, Float) else number
-
-
 def _decode_bounds(lower: Number, upper: Number, is_float: bool) -> Bounds:
     infinity = sympy.oo if is_float else int_oo
-    low = -infinity if lower is None else _decode_number(lower)
-    high = infinity if upper is None else _decode_number(upper)
+    low = -infinity if lower is None else decode_number(lower)
+    high = infinity if upper is None else decode_number(upper)
     return ValueRanges(low, high)
 
 
@@ -215,7 +211,7 @@ class SymbolDecoder:
         if stored.is_size:
             compat.size_like(self.shape_env).add(symbol)
         if stored.hint is not None:
-            hint = _decode_number(stored.hint)
+            hint = decode_number(stored.hint)
             self._hints[name] = hint
             compat.symbol_hints(self.shape_env)[symbol] = sympy.sympify(hint)
         return symbol

@@ -11,6 +11,7 @@ import fsspec
 from torchcask.errors import AccessError
 from torchcask.records.backends import Part, file_system, reported, retrying, scheme_of
 from torchcask.records.locations import StorageOptions
+from torchcask.records.ranges import joined
 from torchcask.records.sources import HEAD, Source, ended_early
 
 # The index, the manifest and the graphs are at the end, and this many bytes usually hold them all.
@@ -140,7 +141,7 @@ class RemoteSource(Source):
 
     @contextlib.contextmanager
     def holding(self, ranges: Iterable[range]) -> Iterator[None]:
-        missing = _joined(wanted for wanted in ranges if not self.has(wanted))
+        missing = joined((wanted for wanted in ranges if not self.has(wanted)), _JOINED_GAP)
         held_before = self._held.parts
         if missing:
             self._held.parts = [self._request(wanted.start, wanted.stop) for wanted in missing]
@@ -156,15 +157,3 @@ class RemoteSource(Source):
             part = self._in_memory(offset, end) or self._request(offset, end)
             buffer[:] = memoryview(part.data)[offset - part.start : end - part.start]
             offset = end
-
-
-def _joined(ranges: Iterable[range]) -> list[range]:
-    """The ranges in order, with those that overlap or lie close together made one."""
-    joined: list[range] = []
-    for wanted in sorted(ranges, key=lambda wanted: wanted.start):
-        if joined and wanted.start - joined[-1].stop <= _JOINED_GAP:
-            last = joined.pop()
-            joined.append(range(last.start, max(last.stop, wanted.stop)))
-        else:
-            joined.append(wanted)
-    return joined

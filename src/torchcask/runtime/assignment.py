@@ -10,11 +10,8 @@ from torchcask.errors import UnsupportedError, UsageError
 from torchcask.runtime.constants import moved_constants
 from torchcask.runtime.plan import Plan
 from torchcask.runtime.retarget import CASTABLE, moving_to
-from torchcask.schema.manifest import Weight
+from torchcask.schema.manifest import STATE_DICT_ROLES, Weight
 from torchcask.values.arguments import encode_dtype
-
-# A state dict has neither constants nor non-persistent buffers.
-_ROLES_IN_STATE_DICT = ("parameter", "buffer")
 
 
 class _Assigned(NamedTuple):
@@ -85,7 +82,7 @@ def _assigned_tensors(
     assigned: dict[int, _Assigned] = {}
     for index, (weight, old) in enumerate(zip(weights, before, strict=True)):
         new = state.get(prefix + weight.name)
-        if weight.role not in _ROLES_IN_STATE_DICT or not isinstance(new, Tensor):
+        if weight.role not in STATE_DICT_ROLES or not isinstance(new, Tensor):
             continue
         # torch skips a tensor of another shape, and reports it afterwards.
         if new.shape != old.shape:
@@ -115,7 +112,7 @@ def _dtype_changes(
     by_stored: dict[str, torch.dtype] = {}
     by_present: dict[torch.dtype, torch.dtype] = {}
     for weight, old in zip(plan.slots.weights, before, strict=True):
-        if weight.role not in _ROLES_IN_STATE_DICT:
+        if weight.role not in STATE_DICT_ROLES:
             continue
         stored = plan.manifest.tensors[weight.tensor].form.dtype
         dtype = assigned[id(old)].tensor.dtype if id(old) in assigned else old.dtype

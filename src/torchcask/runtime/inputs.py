@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from torchcask.errors import InputError
 from torchcask.runtime.structure import builder, flattener
-from torchcask.schema.arguments import Float, decode_float
+from torchcask.schema.arguments import Float, decode_number
 from torchcask.schema.expressions import UNDEFINED, Expression, evaluator, linear, spell, terms
 from torchcask.schema.program import (
     ConstantType,
@@ -319,8 +319,8 @@ def _range_check(size: _InputSize, bounds: Range) -> _SizeCheck:
     index = size.input
     dim = size.dim
     name = str(size)
-    low = _decode_bound(bounds.lower)
-    high = _decode_bound(bounds.upper)
+    low = decode_number(bounds.lower)
+    high = decode_number(bounds.upper)
     # Export records a lower bound of 2 for a free dimension, but means 0 and 1 to work too.
     if dim is not None and low is not None and low <= 2:
         low = None
@@ -337,7 +337,3 @@ def _range_check(size: _InputSize, bounds: Range) -> _SizeCheck:
             raise InputError(f"{name} is {found}; it must be {allowed}.")
 
     return check
-
-
-def _decode_bound(bound: int | Float | None) -> float | None:
-    return decode_float(bound) if isinstance(bound, Float) else bound

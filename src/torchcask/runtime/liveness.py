@@ -1,13 +1,13 @@
 """Finds the observable nodes: those whose effect reaches an output, a weight or an input."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from torchcask.operators.traits import (
     aliased_arguments,
     may_return_undeclared_view,
     written_arguments,
 )
-from torchcask.schema.arguments import Argument, leaves
+from torchcask.schema.arguments import value_names
 from torchcask.schema.program import FETCH, Graph, Node, Operator, Program
 
 
@@ -26,7 +26,7 @@ def _observable(graph: Graph, operators: Sequence[Operator]) -> list[Node]:
 
     # The pass runs backwards. A node is observable if an observable node reads its result, or if
     # it writes to memory that the caller or a later observable node can see.
-    read = set(_value_names([graph.output]))
+    read = set(value_names([graph.output]))
     fetched = [node.name for node in graph.nodes if node.operator == FETCH]
     visible = {aliases.group_of(name) for name in (*read, *graph.inputs, *fetched)}
     observable = []
@@ -34,14 +34,10 @@ def _observable(graph: Graph, operators: Sequence[Operator]) -> list[Node]:
         written = map(aliases.group_of, _written_values(node, operators))
         if node.name in read or not visible.isdisjoint(written):
             observable.append(node)
-            arguments = _value_names(node.arguments())
+            arguments = value_names(node.arguments())
             read.update(arguments)
             visible.update(map(aliases.group_of, arguments))
     return observable
-
-
-def _value_names(arguments: Iterable[Argument]) -> list[str]:
-    return [leaf for argument in arguments for leaf in leaves(argument) if isinstance(leaf, str)]
 
 
 def _aliased_values(node: Node, operators: Sequence[Operator]) -> list[str]:
@@ -50,14 +46,14 @@ def _aliased_values(node: Node, operators: Sequence[Operator]) -> list[str]:
         return []
     operator = operators[node.operator]
     if may_return_undeclared_view(operator):
-        return _value_names(node.arguments())
-    return _value_names(aliased_arguments(operator, node))
+        return value_names(node.arguments())
+    return value_names(aliased_arguments(operator, node))
 
 
 def _written_values(node: Node, operators: Sequence[Operator]) -> list[str]:
     if node.operator == FETCH:
         return []
-    return _value_names(written_arguments(operators[node.operator], node))
+    return value_names(written_arguments(operators[node.operator], node))
 
 
 class _AliasGroups:

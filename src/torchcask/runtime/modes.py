@@ -11,7 +11,7 @@ from msgspec import Struct
 from torchcask.errors import UnsupportedError
 from torchcask.operators import traits
 from torchcask.operators.traits import Layer
-from torchcask.schema.arguments import Argument, Float, OperatorRef, decode_float
+from torchcask.schema.arguments import Argument, OperatorRef, decode_number
 from torchcask.schema.program import FETCH, Function, Graph, Node, Operator, Program
 from torchcask.schema.signatures import default_of, parse_signature
 
@@ -32,6 +32,11 @@ class BakedMode(Struct, frozen=True):
         for each in programs:
             merged = cls(live=merged.live or each.live, off=merged.off or each.off)
         return merged
+
+    @property
+    def is_training(self) -> bool:
+        """The flag where a file has none: a graph that drops out or draws counts as training."""
+        return self.live is not None
 
     def check(self, training: bool) -> None:
         """Raises if the graph cannot behave as `train(training)` asks."""
@@ -67,7 +72,7 @@ def layer_is_live(operator: str, values: Mapping[str, Argument]) -> bool | None:
             return False
         case Layer.RRELU:
             return is_training
-        case Layer.DROPOUT if _number(values.get("p")):
+        case Layer.DROPOUT if decode_number(values.get("p")):
             return is_training
         case Layer.FUSED_DROPOUT if _has_fused_dropout(values):
             return is_training
@@ -78,11 +83,7 @@ def _has_fused_dropout(values: Mapping[str, Argument]) -> bool:
     # A recurrent network drops out only between its layers.
     if values.get("num_layers") == 1:
         return False
-    return any(_number(values.get(rate)) for rate in traits.DROPOUT_RATES)
-
-
-def _number(argument: Argument) -> Argument | float:
-    return decode_float(argument) if isinstance(argument, Float) else argument
+    return any(decode_number(values.get(rate)) for rate in traits.DROPOUT_RATES)
 
 
 def baked_mode(program: Program, ops: Sequence[object]) -> BakedMode:
@@ -143,7 +144,7 @@ class _Callee(Struct, frozen=True):
         values = self.defaults | parse_signature(self.operator.schema).bind(node)
         if self.is_layer:
             return layer_is_live(self.operator.name, values)
-        if traits.is_bernoulli(self.operator) and _number(values.get("p")) in (0, 1):
+        if traits.is_bernoulli(self.operator) and decode_number(values.get("p")) in (0, 1):
             return None
         return True
 

@@ -197,7 +197,7 @@ class _CastCheck:
             if not parameter.type.startswith(("Tensor", "Scalar")):
                 continue
             for leaf in leaves(given.get(parameter.name)):
-                value = a.decode_float(leaf) if isinstance(leaf, a.Float) else leaf
+                value = a.decode_number(leaf)
                 if isinstance(value, int | float) and self._largest < abs(value) < math.inf:
                     return f"has the constant {value}, which would overflow"
         if self._old == "float32" and traits.is_factory(operator) and given.get("dtype") is None:

@@ -145,11 +145,7 @@ class _Code(Struct, frozen=True):
 
 
 def _generate(program: Program, ops: Sequence[Op], weights: Mapping[str, int]) -> _Code:
-    weight_inputs = {
-        name: weights[each.target]
-        for name, each in zip(program.graph.inputs, program.inputs, strict=True)
-        if each.is_weight and each.target
-    }
+    weight_inputs = {name: weights[weight] for name, weight in program.weight_inputs().items()}
     generator = Generator(ops, weights)
     function = generator.function(program.graph, weight_inputs)
     names = [operator.name for operator in program.operators]

@@ -104,8 +104,7 @@ class Slots:
 
     def grow(self, root: nn.Module) -> None:
         """Gives the root its submodules, and each module its training flag."""
-        # Where the file does not say, a graph that is seen to drop out or draw counts as training.
-        default = self.root.mode.live is not None
+        default = self.root.mode.is_training
         modules: list[nn.Module] = []
         for stored, position in zip(self._modules, self._positions, strict=True):
             module = root

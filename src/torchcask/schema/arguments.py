@@ -2,8 +2,8 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterator
-from typing import Literal, Union
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, TypeVar, Union
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -131,6 +131,8 @@ CONTAINERS = (List, Tuple, Size, Slice, Dict, Settings)
 # `isinstance` is slow on structs, and loading asks it of every argument.
 CONTAINER_TYPES = frozenset(CONTAINERS)
 
+T = TypeVar("T")
+
 _DOUBLE = struct.Struct(">d")
 
 
@@ -153,6 +155,11 @@ def decode_float(value: Float) -> float:
         raise InvalidError(f"{value.text[:40]!r} is not a float") from None
 
 
+def decode_number(value: T | Float) -> T | float:
+    """A `Float` as Python's float. Anything else stands for itself."""
+    return decode_float(value) if isinstance(value, Float) else value
+
+
 def leaves(argument: Argument) -> Iterator[Argument]:
     """Everything in `argument` that is not a container."""
     if isinstance(argument, CONTAINERS):
@@ -160,6 +167,11 @@ def leaves(argument: Argument) -> Iterator[Argument]:
             yield from leaves(item)
     else:
         yield argument
+
+
+def value_names(arguments: Iterable[Argument]) -> list[str]:
+    """The values of the graph that the arguments refer to, once for each mention."""
+    return [leaf for argument in arguments for leaf in leaves(argument) if isinstance(leaf, str)]
 
 
 def map_leaves(argument: Argument, change: Callable[[Argument], Argument]) -> Argument:

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from torchcask.errors import InvalidError
 from torchcask.limits import MAX_EXPRESSION_SIZE, MAX_INTEGER_BITS, MAX_NESTING, check_limit
-from torchcask.schema.arguments import Float, decode_float
+from torchcask.schema.arguments import Float, decode_number
 from torchcask.schema.expressions import FUNCTIONS, Call, Expression
 
 # Estimates stop growing at this many bits, which is far past every limit.
@@ -57,7 +57,7 @@ def _takes(function: str, count: int) -> bool:
 
 
 def _leaf_bits(leaf: Expression) -> float:
-    number = decode_float(leaf) if isinstance(leaf, Float) else leaf
+    number = decode_number(leaf)
     if isinstance(number, int | float) and 0 < abs(number) < math.inf:
         # A tiny number counts like a huge one, since it may be a divisor.
         return abs(math.log2(abs(number)))

@@ -8,7 +8,7 @@ from typing import Any, Literal, Union
 from msgspec import Struct
 
 from torchcask.limits import MAX_INTEGER_BITS
-from torchcask.schema.arguments import Float, Row, decode_float
+from torchcask.schema.arguments import Float, Row, decode_float, decode_number
 
 
 class Probe(Row, frozen=True, tag="input"):
@@ -120,7 +120,7 @@ def evaluator(expression: Expression) -> Evaluator:
         return _probe_evaluator(expression)
     if isinstance(expression, Call):
         return _call_evaluator(expression)
-    value = decode_float(expression) if isinstance(expression, Float) else expression
+    value = decode_number(expression)
     return lambda _symbols, _inputs: value
 
 

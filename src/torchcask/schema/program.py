@@ -282,6 +282,11 @@ class Program(Section, frozen=True):
     def user_inputs(self) -> list[Input]:
         return [each for each in self.inputs if each.role == "user"]
 
+    def weight_inputs(self) -> dict[str, str]:
+        """For each input of the graph that is a weight, the name of that weight."""
+        inputs = zip(self.graph.inputs, self.inputs, strict=True)
+        return {name: each.target for name, each in inputs if each.is_weight and each.target}
+
     def nodes(self) -> Iterator[Node]:
         """The nodes of the graph and of all its subgraphs."""
         for _, graph in self.graph.walk():

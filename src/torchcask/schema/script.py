@@ -156,6 +156,9 @@ class Script(Section, frozen=True):
         """The type of the outermost module."""
         return self.types[self.objects[-1].type]
 
+    def is_submodule(self, field: Field) -> bool:
+        return self.types[field.type].kind in ("Module", "ModuleInterface")
+
     def bodies(self) -> Iterator[MethodBody]:
         for owner in self.types:
             for method in owner.methods:

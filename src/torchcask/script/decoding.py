@@ -54,8 +54,7 @@ def _check_names(script: Script) -> None:
     """Of the weights and submodules, which become attributes of an `nn.Module`."""
     for stored in script.types:
         for field in stored.fields if stored.kind == "Module" else ():
-            is_submodule = script.types[field.type].kind in ("Module", "ModuleInterface")
-            if is_submodule or field.role != "attribute":
+            if script.is_submodule(field) or field.role != "attribute":
                 check_name(field.name, "attribute")
 
 

@@ -116,17 +116,16 @@ class _Bodies:
         statements = []
         for node in block.nodes():
             is_unused = node.kind() == "prim::Constant" and not node.hasUses()
-            if (
-                is_unused and node.output().type().kind() == "FunctionType"
-            ):  # Its calls were inlined.
-                continue
+            if is_unused and node.output().type().kind() == "FunctionType":
+                continue  # Its calls were inlined.
             try:
                 statements.append(self._statement(node, numbers))
-            except CaskError as error:
+            except CaskError:
                 location = "" if any(node.blocks()) else source_location(node)
-                if location:
-                    error.args = (f"at {location}: {error.args[0]}",)
-                raise
+                if not location:
+                    raise
+                with placed(f"at {location}"):
+                    raise
         return Block(inputs, tuple(statements), tuple(numbers[v.unique()] for v in block.outputs()))
 
     def _statement(self, node: Any, numbers: dict[int, int]) -> Statement:

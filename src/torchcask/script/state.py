@@ -20,15 +20,13 @@ from torchcask.script.probes import C, Probe
 from torchcask.script.types import TypeEncoder, items_of
 from torchcask.tensors.encoding import TensorTable
 from torchcask.values.arguments import encode_argument, unstorable
-from torchcask.values.names import check_name
+from torchcask.values.names import HOOK_TABLES, check_name
 
 _WeightRole = Literal["parameter", "buffer"]
 
 # How a node's source range spells a source location, if it was scripted and if it was traced.
 _SCRIPTED_LOCATION = re.compile(r'File "(.*)", line (\d+)')
 _TRACED_LOCATION = re.compile(r"^(\S.*)\((\d+)\): ", re.MULTILINE)
-# Where an `nn.Module` keeps its hooks.
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class _Slot(NamedTuple):
@@ -282,7 +280,7 @@ def source_location(node: JitNode) -> str:
 
 def _refuse_hooks(wrapper: ModuleWrapper | None, module: NativeModule, path: str) -> None:
     hooks = [*module._get_forward_pre_hooks(), *module._get_forward_hooks()]
-    for table in _HOOK_TABLES:
+    for table in HOOK_TABLES:
         hooks += getattr(wrapper, table, {}).values()
     if hooks:
         owner = f"the module {path.removesuffix('.')!r}" if path else "the root module"

@@ -14,20 +14,19 @@ _BRACKETS = {"list": "[]", "tuple": "()", "set": "{}", "dict": "{}"}
 _LONGEST_PATH = MAX_NAME_LENGTH - 16
 
 
-def spell_value(containers: Sequence[s.Container], value: s.Value, most: int = 0) -> str:
-    """Roughly in Python's notation, cut short after `most` characters."""
-    most = most or _PREVIEW_LENGTH
+def spell_value(containers: Sequence[s.Container], value: s.Value) -> str:
+    """Roughly in Python's notation, and cut short."""
     text = ""
-    for word in _words(containers, value, most):
+    for word in _words(containers, value):
         text += word
-        if len(text) > most:
-            return f"{text[:most]}..."
+        if len(text) > _PREVIEW_LENGTH:
+            return f"{text[:_PREVIEW_LENGTH]}..."
     return text
 
 
-def _words(containers: Sequence[s.Container], value: s.Value, most: int) -> Iterator[str]:
+def _words(containers: Sequence[s.Container], value: s.Value) -> Iterator[str]:
     if not isinstance(value, s.Reference):
-        yield _spell_leaf(value, most)
+        yield _spell_leaf(value)
         return
     container = containers[value.row]
     brackets = _BRACKETS.get(container.kind)
@@ -36,24 +35,25 @@ def _words(containers: Sequence[s.Container], value: s.Value, most: int) -> Iter
         if index:
             yield ", "
         if container.keys:
-            yield from _words(containers, container.keys[index], most)
+            yield from _words(containers, container.keys[index])
             yield ": "
-        yield from _words(containers, item, most)
+        yield from _words(containers, item)
     yield brackets[1] if brackets else ")"
 
 
-def _spell_leaf(leaf: s.Value, most: int) -> str:
+def _spell_leaf(leaf: s.Value) -> str:
     match leaf:
         case str():
-            return repr(leaf[:most])
+            return repr(leaf[:_PREVIEW_LENGTH])
         case None | int() | float():
             return repr(leaf)
         case s.EscapedText():
-            return f"'{leaf.escaped[:most]}'"
+            return f"'{leaf.escaped[:_PREVIEW_LENGTH]}'"
         case s.BigInt():
-            return f"0x{leaf.digits[:most]}".replace("0x-", "-0x")
+            return f"0x{leaf.digits[:_PREVIEW_LENGTH]}".replace("0x-", "-0x")
         case s.Bytes():
-            return f"bytearray({leaf.data[:most]!r})" if leaf.mutable else repr(leaf.data[:most])
+            start = leaf.data[:_PREVIEW_LENGTH]
+            return f"bytearray({start!r})" if leaf.mutable else repr(start)
         case s.TensorLeaf():
             return "<tensor>"
         case s.ArrayLeaf():

@@ -9,6 +9,7 @@ import torch
 from torchcask.errors import UnsupportedError
 from torchcask.records.interface import BLOCK, CHUNK
 from torchcask.records.memory import allocate
+from torchcask.records.ranges import joined
 from torchcask.schema.manifest import span
 
 # The devices on which `data_ptr()` is an address. On MPS it is a handle, and on `meta` it is zero.
@@ -74,21 +75,15 @@ class Region:
             widest = max(self._extents, key=lambda extent: extent.item_size)
             self.start = first - (first - widest.begin) % widest.item_size
             self.size = max(extent.begin + extent.size for extent in self._extents) - self.start
-        self._runs: list[range] = []  # the addresses that are seen without a gap, in order
         for extent in sorted(self._extents, key=lambda extent: extent.begin):
             if (extent.begin - self.start) % extent.item_size:
                 raise UnsupportedError(
                     f"{extent.label} shares memory with another at an offset that is no whole "
                     "number of elements. Clone one of them."
                 )
-            if extent.is_gapless():
-                self._add_run(range(extent.begin, extent.begin + extent.size))
-
-    def _add_run(self, run: range) -> None:
-        if self._runs and self._runs[-1].stop >= run.start:
-            last = self._runs.pop()
-            run = range(last.start, max(last.stop, run.stop))
-        self._runs.append(run)
+        gapless = filter(Extent.is_gapless, self._extents)
+        # The addresses that are seen without a gap, in order.
+        self._runs = joined(range(extent.begin, extent.begin + extent.size) for extent in gapless)
 
     def offset(self, extent: Extent) -> int:
         """In the extent's elements."""

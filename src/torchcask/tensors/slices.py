@@ -13,6 +13,7 @@ from torchcask.archive.store import Store
 from torchcask.errors import UsageError
 from torchcask.records.interface import BLOCK, CHUNK
 from torchcask.records.memory import allocate
+from torchcask.records.ranges import joined
 from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.schema.manifest import View, span
 from torchcask.tensors.decoding import view_of
@@ -148,10 +149,4 @@ def _chunk_runs(view: View) -> list[range]:
             reach += (size - 1) * distance
         else:
             starts = {start + number * distance for start in starts for number in range(size)}
-    runs: list[range] = []
-    for start in sorted(starts):
-        run = _whole_chunks(start, reach)
-        if runs and run.start <= runs[-1].stop:
-            run = range(runs.pop().start, run.stop)
-        runs.append(run)
-    return runs
+    return joined(_whole_chunks(start, reach) for start in starts)

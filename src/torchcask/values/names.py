@@ -6,6 +6,8 @@ from torchcask.errors import ForbiddenError
 
 # The attribute in which what a load returns keeps the `Store` that it came from.
 ORIGIN = "_torchcask_origin"
+# Where an `nn.Module` keeps its hooks.
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 _OURS = ("_torchcask", "_torchcask_pending", ORIGIN)
 _TAKEN = frozenset([*dir(nn.Module), *vars(nn.Module()), *_OURS])
 

@@ -1,6 +1,6 @@
 """An exported program as drawings: one for each of its graphs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 from torchcask.archive.store import Store
@@ -8,7 +8,7 @@ from torchcask.cli.exported import spell_call
 from torchcask.cli.spelling import spell_type
 from torchcask.cli.view.boxes import Box, Boxes, Drawing, Group, label_of
 from torchcask.schema import program as p
-from torchcask.schema.arguments import Argument, List, leaves, spell_argument
+from torchcask.schema.arguments import Argument, leaves, spell_argument, value_names
 from torchcask.schema.details import NO_MODULE, Details, GraphNotes, Note
 
 
@@ -56,8 +56,8 @@ class _Graph:
         spelled = "" if note.type is None else self._types[note.type]
         return "" if spelled == "None" else spelled
 
-    def _fed_by(self, box: Box, argument: Argument) -> Box:
-        names = dict.fromkeys(leaf for leaf in leaves(argument) if isinstance(leaf, str))
+    def _fed_by(self, box: Box, arguments: Iterable[Argument]) -> Box:
+        names = dict.fromkeys(value_names(arguments))
         return box._replace(
             inputs=tuple(self._numbers[name] for name in names if name in self._numbers),
             weights=tuple(self._weights[name] for name in names if name in self._weights),
@@ -75,7 +75,7 @@ class _Graph:
             code=spell_call(node, self._program),
             source=f"{frame.file}:{frame.line}" if frame else "",
         )
-        return self._fed_by(box, List(node.arguments()))
+        return self._fed_by(box, node.arguments())
 
     def _outputs(self, graph: p.Graph) -> None:
         outputs = iter(self._program.outputs if self._is_main else ())
@@ -88,4 +88,4 @@ class _Graph:
                 name = f"writes {output.target}"
             spelled = spell_type(output.type) if output else ""
             box = Box("output", name, name, spelled, code=spell_argument(result))
-            self._boxes.append(self._fed_by(box, result))
+            self._boxes.append(self._fed_by(box, [result]))

@@ -95,11 +95,7 @@ def _initializer_names(contents: Contents) -> dict[str, int]:
     if not isinstance(program, Program):
         return {weight.name: row for row, weight in enumerate(manifest.weights)}
     rows = manifest.programs[0].weights
-    fed = {
-        name: rows[each.target]
-        for name, each in zip(program.graph.inputs, program.inputs, strict=True)
-        if each.is_weight and each.target
-    }
+    fed = {name: rows[weight] for name, weight in program.weight_inputs().items()}
     # Of tied weights, the one that a node reads goes first.
     read = {arg for node in program.graph.nodes for arg in node.args if type(arg) is str}
     return {name: fed[name] for name in sorted(fed, key=lambda name: name not in read)}

@@ -212,7 +212,7 @@ class _Body:
         arguments = [output]
         for node in self.nodes:
             arguments += node.arguments()
-        used = {leaf for leaf in a.leaves(a.List(tuple(arguments))) if isinstance(leaf, str)}
+        used = set(a.value_names(arguments))
         unused = self._added_getitems - used
         kept = [index for index, node in enumerate(self.nodes) if node.name not in unused]
         self.nodes = [self.nodes[index] for index in kept]
