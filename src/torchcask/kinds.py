@@ -92,4 +92,18 @@ KINDS = {
         drawings=Part("cli.view.scripted", "drawings"),
         call=Part("cli.calls", "script_call"),
     ),
+    "model": Kind(
+        title="model",
+        uses_module_table=True,
+        program_type=Part("schema.model", "Model"),
+        details_type=Part("schema.model", "NoDetails"),
+        verify=Part("schema.model_verifier", "verify_model"),
+        verify_details=Part("schema.model_verifier", "verify_no_details"),
+        load=Part("modules.loading", "load_model"),
+        encode_loaded=Part("tracing.saving", "encode_loaded_model"),
+        describe=Part("cli.models", "describe"),
+        listing=Part("cli.models", "listing"),
+        drawings=Part("cli.view.models", "drawings"),
+        call=Part("cli.calls", "model_call"),
+    ),
 }

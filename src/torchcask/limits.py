@@ -26,6 +26,14 @@ MAX_SUBCLASS_NESTING = 8
 MAX_TENSOR_PARTS = 1024
 # Submodules of a model, a shared one counted each time. Each takes some 2 kB when it is loaded.
 MAX_SUBMODULES = 200_000
+# Classes of a model: modules whose code differs.
+MAX_CLASSES = 20_000
+# Parameters of one of a model's methods.
+MAX_PARAMETERS = 1024
+# Branches in branches, in such a method. Python compiles 100 levels of indentation.
+MAX_BRANCH_NESTING = 80
+# `no_grad` or autocast blocks in each other, in such a method. Python compiles 20.
+MAX_CONTEXT_NESTING = 16
 # Statements that `view` draws for one TorchScript method, with its calls written out.
 MAX_DRAWN_NODES = 1_000_000
 # Types in one TorchScript type, written out.

@@ -25,6 +25,9 @@ def save(
     program: ExportedProgram | Mapping[str, ExportedProgram] | torch.nn.Module,
     dest: Location,
     *,
+    example: Any = None,
+    methods: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
     metadata: Mapping[str, Any] | None = None,
     files: Files | None = None,
     opset_version: Mapping[str, int] | None = None,
@@ -32,14 +35,23 @@ def save(
     encoding: str | None = None,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Stores a program with its weights.
+    """Stores a model or a program, with its weights.
+
+    A model is traced in both modes, and checked against the original at several sizes. It is left
+    as it was, but no other thread may use it meanwhile.
 
     Args:
-        program: An `ExportedProgram`; a dict of them by name, which become methods over one set
-            of weights; a TorchScript module; or a module that `load` returned, with its present
-            weights.
+        program: An `nn.Module`, with `example` or `methods`; a module that `load` returned, as it
+            is now; an `ExportedProgram`; a dict of those by name, which become methods over one set
+            of weights; or a TorchScript module.
         dest: A path, an fsspec URL or a binary file object. A path or URL keeps its old contents
             unless the whole save succeeds.
+        example: Arguments for the model: a tuple of positional ones, a dict of keyword ones, or
+            one tensor. A list of those stores each way of calling it. No value of it is stored.
+        methods: Examples by the dotted path to another method or to a submodule, such as
+            `{"encode": (x,), "vae.decode": {"z": z}}`.
+        dynamic_shapes: Which sizes of the example are free, as for `torch.export.export`. With
+            `methods`, a dict of those by the same keys. Left out, all that the model allows are.
         metadata: Any dict that JSON can hold. A loaded module keeps its own unless this is given.
         files: Files to attach, by name. A value is the content, as `bytes` or `str`, or a
             `pathlib.Path` of a file or folder to copy. A loaded module keeps its own unless this
@@ -51,21 +63,26 @@ def save(
         storage_options: Passed to the URL's fsspec back end.
 
     Raises:
-        UnsupportedError: Something cannot be stored exactly. Nothing has been written.
+        UnsupportedError: Something cannot be traced, or stored exactly. Nothing has been written.
         UsageError: An argument is wrong.
         AccessError: `dest` cannot be written, or a file to attach cannot be read.
 
     Example:
-        >>> program = torch.export.export(model, (x,))
-        >>> torchcask.save(program, "model.cask", files={"labels.txt": "heron otter"})
+        >>> torchcask.save(model, "model.cask", example=(x,), files={"labels.txt": "heron otter"})
     """
     with about(display_name(dest)):
         destination = choose_destination(dest, layout, encoding, storage_options)
         origin = _origin_of(program)
-        if origin is None:
+        if example is not None or methods is not None:
+            contents = _encode_model(program, example, methods, dynamic_shapes, opset_version)
+        elif dynamic_shapes is not None:
+            raise UsageError("`dynamic_shapes` describes an example. Give `example` too.")
+        elif origin is None:
             contents = _encode(program, opset_version)
         else:
             contents = _encode_loaded(program, origin, opset_version)
+        if origin is not None:
+            contents = _with_extras_of(origin, contents)
         write_contents(_with_extras(contents, metadata, files, dest), destination)
 
 
@@ -159,8 +176,6 @@ def _origin_of(program: object) -> Store | None:
 def _encode_loaded(
     module: object, origin: Store, opset_version: Mapping[str, int] | None
 ) -> Contents:
-    from torchcask.archive.selecting import warn_of_extensions
-
     encode = origin.kind(origin.first_program()).encode_loaded.get()
     contents = encode(module, origin, opset_version)
     has_data = any(storage.device != "meta" for storage in contents.manifest.storages)
@@ -169,6 +184,32 @@ def _encode_loaded(
             "the module is on the device meta, and the file would have no weights. Load it on a "
             "real device; or, to copy the file, use torchcask.convert."
         )
+    return contents
+
+
+def _encode_model(
+    model: object,
+    example: object,
+    methods: object,
+    dynamic_shapes: object,
+    opset_version: Mapping[str, int] | None,
+) -> Contents:
+    import torch
+
+    from torchcask.tracing.saving import Request, encode_model
+
+    if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit._script.ScriptModule):
+        raise UsageError(
+            f"`example` and `methods` are for an nn.Module that is not TorchScript, and this is a "
+            f"{type(model).__name__}. Leave them out."
+        )
+    return encode_model(model, Request(example, methods, dynamic_shapes, opset_version))
+
+
+def _with_extras_of(origin: Store, contents: Contents) -> Contents:
+    """A loaded module keeps the metadata and the attached files of its file."""
+    from torchcask.archive.selecting import warn_of_extensions
+
     warn_of_extensions(origin.manifest)
     contents = replace(
         contents, manifest=replace(contents.manifest, metadata=origin.manifest.metadata)
@@ -199,8 +240,13 @@ def _encode(program: object, opset_version: Mapping[str, int] | None) -> Content
 def _not_a_program(value: object) -> str:
     import torch
 
-    fault = f"a {type(value).__name__} is not a program"
-    programs = "torch.export.export(model, args), a dict of those by name, or a TorchScript module"
+    name = type(value).__name__
     if isinstance(value, torch.nn.Module):
-        return f"{fault}. Give {programs}. For its weights alone, use save_state."
-    return f"{fault}. For a state dict, use torchcask.save_state. `save` takes {programs}."
+        return (
+            f"a {name} is traced, and so needs inputs: give it alone, with example=(x,). For its "
+            "weights alone, use save_state."
+        )
+    return (
+        f"a {name} is not a program. For a state dict, use torchcask.save_state. `save` takes an "
+        "nn.Module, torch.export.export(model, args), a dict of those by name, or TorchScript."
+    )

@@ -20,6 +20,7 @@ from torchcask.schema.details import NO_MODULE, Details, ModuleFrame, Note, Sour
 from torchcask.schema.program import TensorType, Type
 from torchcask.schema.table import Table
 from torchcask.values.arguments import decode_argument, encode_argument
+from torchcask.values.sources import import_path
 from torchcask.values.classes import find
 
 # The metadata that is not stored, because it follows from the rest or differs from run to run.
@@ -31,8 +32,6 @@ _DROPPED = {
     "fwd_nn_module_stack", "fwd_source_fn_stack", "partitioner_tag", "backend_id",
 }  # fmt: skip
 _SOURCE_LOCATION = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
-# The start of a file's path if it is absolute, or leads out of the working directory.
-_OUTSIDE = re.compile(r"/|~|[A-Za-z]:|\.\./")
 
 
 class _StepKey(NamedTuple):
@@ -49,24 +48,6 @@ _STEPS: dict[Literal["item", "method", "divide", "inner", "to_int"], _StepKey] =
     "inner": _StepKey(symbolic_shapes.InnerTensorKey, "inner_name"),
     "to_int": _StepKey(symbolic_shapes.ConvertIntKey, ""),
 }
-
-
-@functools.lru_cache(maxsize=4096)
-def import_path(file: str) -> str:
-    """A source file's path from its import root, which says nothing of the machine."""
-    file = file.replace("\\", "/")
-    # Generated code has a name such as `<eval_with_key>.7`, whose number differs from run to run.
-    file = re.sub(r"^(<.*>).*", r"\1", file)
-    installed = re.search(r".*/(?:site|dist)-packages/(.*)", file)
-    if installed:
-        return installed[1]
-    if not _OUTSIDE.match(file):
-        return file
-    folder, path = os.path.split(file)
-    while os.path.basename(folder) and os.path.exists(os.path.join(folder, "__init__.py")):
-        folder, package = os.path.split(folder)
-        path = f"{package}/{path}"
-    return path
 
 
 class UnknownFunction(str):

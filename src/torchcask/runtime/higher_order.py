@@ -9,14 +9,14 @@ from torch.utils import _pytree as pytree
 Body = Callable[..., Any]
 
 
-def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
+def cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
     # A tensor on `meta` has no value. Either branch will do, since both give the same types.
     if getattr(predicate, "is_meta", False) or predicate:
         return if_true(*operands)
     return if_false(*operands)
 
 
-def _while_loop(test: Body, body: Body, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
+def while_loop(test: Body, body: Body, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
     while True:
         proceed = test(*carried, *extra)
         # A tensor on `meta` has no value. The body keeps the carried types, so it need not run.
@@ -69,4 +69,4 @@ TRACEABLE: dict[str, Body] = {
     "higher_order::flat_apply": _flat_apply,
 }
 # These branch on a tensor's value, so under `torch.compile` torch's operators run instead.
-EAGER: dict[str, Body] = {"higher_order::cond": _cond, "higher_order::while_loop": _while_loop}
+EAGER: dict[str, Body] = {"higher_order::cond": cond, "higher_order::while_loop": while_loop}

@@ -21,7 +21,7 @@ Build = Callable[[Iterator[Any]], Any]
 _Split = Callable[[Any], Collection[Any] | None]
 
 
-class _Splitter(Struct, frozen=True):
+class Splitter(Struct, frozen=True):
     split: _Split
     expected: str  # describes the container in error messages
 
@@ -44,21 +44,21 @@ def flattener(tree: Tree, path: str) -> Flatten:
         flattener(child, path + step)
         for child, step in zip(tree.children, tree.steps(), strict=True)
     ]
-    splitter = _splitter(tree)
+    splitter = splitter_of(tree)
     split = splitter.split
     expected = splitter.expected
 
     def flatten(value: Any, flat: list[Any]) -> None:
         children = split(value)
         if children is None or len(children) != len(child_flatteners):
-            raise InputError(f"input {path} is {_describe(value)}; it must be {expected}.")
+            raise InputError(f"input {path} is {describe_value(value)}; it must be {expected}.")
         for flatten_child, child in zip(child_flatteners, children, strict=True):
             flatten_child(child, flat)
 
     return flatten
 
 
-def _describe(value: object) -> str:
+def describe_value(value: object) -> str:
     name = type(value).__name__
     if isinstance(value, dict):
         return f"a {name} with the keys {list(value)!r:.200}"
@@ -67,22 +67,22 @@ def _describe(value: object) -> str:
     return f"a {name}"
 
 
-def _splitter(tree: Tree) -> _Splitter:
+def splitter_of(tree: Tree) -> Splitter:
     node = node_type(tree)
     names = field_names(tree)
     match tree.kind:
         case "tuple" | "size":
-            return _Splitter(_split_tuple, f"a tuple of {len(names)}")
+            return Splitter(_split_tuple, f"a tuple of {len(names)}")
         case "list" | "deque":
-            return _Splitter(_sequence_split(node.cls), f"a {node.cls.__name__} of {len(names)}")
+            return Splitter(_sequence_split(node.cls), f"a {node.cls.__name__} of {len(names)}")
         case "namedtuple":
             expected = f"a namedtuple with the fields {names}"
-            return _Splitter(_namedtuple_split(tuple(names)), expected)
+            return Splitter(_namedtuple_split(tuple(names)), expected)
         case "class":
             expected = f"a {tree.cls and tree.cls.name} with the fields {names}"
-            return _Splitter(_class_split(tree, node, names), expected)
+            return Splitter(_class_split(tree, node, names), expected)
     keys = keys_of(tree)
-    return _Splitter(_dict_split(node.cls, keys), f"a {node.cls.__name__} with the keys {keys}")
+    return Splitter(_dict_split(node.cls, keys), f"a {node.cls.__name__} with the keys {keys}")
 
 
 def _split_tuple(value: Any) -> Collection[Any] | None:
@@ -156,11 +156,11 @@ def builder(tree: Tree) -> Build:
     if tree.kind == "leaf":
         return next
     child_builders = [builder(child) for child in tree.children]
-    construct = _constructor(tree)
+    construct = constructor(tree)
     return lambda flat: construct([build_child(flat) for build_child in child_builders])
 
 
-def _constructor(tree: Tree) -> Callable[[list[Any]], Any]:
+def constructor(tree: Tree) -> Callable[[list[Any]], Any]:
     """A function that makes this container from a list of its children."""
     node = node_type(tree)
     cls = node.cls

@@ -9,12 +9,13 @@ from torchcask.schema.manifest import Manifest
 
 if TYPE_CHECKING:
     from torchcask.schema.details import Details
+    from torchcask.schema.model import Model, NoDetails
     from torchcask.schema.program import Program
     from torchcask.schema.script import Script, Shapes
     from torchcask.schema.state import State
 
-AnyProgram: TypeAlias = "Program | Script"
-AnyDetails: TypeAlias = "Details | Shapes"
+AnyProgram: TypeAlias = "Program | Script | Model"
+AnyDetails: TypeAlias = "Details | Shapes | NoDetails"
 # Gives a record's bytes. Each block is valid until the next is asked for.
 Blocks = Callable[[], Iterable[bytes | memoryview]]
 

@@ -109,7 +109,7 @@ class Entry(Section, frozen=True):
     """A program. `weights` leads from the names that it uses to the manifest's weights."""
 
     name: str
-    kind: Literal["export", "script"]
+    kind: Literal["export", "script", "model"]
     weights: dict[str, int]
     checksum: str | None = None  # of a program that is kept outside the file
 

@@ -160,7 +160,10 @@ def verify_convention(convention: p.Convention) -> None:
             require(all(isinstance(key, a.Text) for key in keys), "a keyword is not a string")
         case _:
             raise InvalidError("the inputs are not positional and keyword arguments")
-    roots = [*convention.parameters(), ("out", convention.outputs)]
+    verify_paths_length([*convention.parameters(), ("out", convention.outputs)])
+
+
+def verify_paths_length(roots: Iterable[tuple[str, p.Tree]]) -> None:
     total = sum(_length_of_paths(tree, len(name)) for name, tree in roots)
     check_limit("the length of the paths to the inputs and outputs", total, limits.MAX_PATHS_LENGTH)
 

@@ -1,0 +1,137 @@
+"""Records the calls of modules. Each gets a frame of its own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchcask.modules.builtins import is_hooked
+from torchcask.schema import model as m
+from torchcask.tracing import signatures
+from torchcask.tracing.boundaries import hand_back, receive, send, take_back
+from torchcask.tracing.containers import tensors_in
+from torchcask.tracing.frames import Frame, KnownContainer, Mark
+from torchcask.tracing.recorder import Recorder, Traced
+from torchcask.tracing.sandbox import python_generators
+
+
+def call_module(
+    recorder: Recorder,
+    module: nn.Module,
+    run: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    """`run` is the module's own `__call__`."""
+    caller = recorder.frame
+    inventory = recorder.inventory
+    if id(module) not in inventory.paths:  # as `nn.Softmax(dim=1)(x)`
+        return run(*args, **kwargs)
+    if not caller.is_traced:
+        return run_method(recorder, module, "forward", run, args, kwargs)
+    with recorder.pausing():
+        callee = recorder.module_name(module) or recorder.crossing(None)
+        is_inlined = id(module) in inventory.rules.inlined
+        if is_inlined:
+            recorder.guard(recorder.lookup(m.IS_HOOKED, callee), m.Pattern("truth", False))
+        else:
+            lent: list[KnownContainer] = []
+            positional = [send(recorder, each, lent) for each in args]
+            keywords = {key: send(recorder, each, lent) for key, each in kwargs.items()}
+    if is_inlined:
+        return run(*args, **kwargs)
+    result = run_method(recorder, module, "forward", run, args, kwargs)
+    with recorder.pausing():
+        name = caller.emit(m.CALL, (callee, *positional), keywords)
+        result = receive(recorder, name, result, is_argument=False)
+        take_back(recorder, lent, [*positional, *keywords.values()])
+    return result
+
+
+def run_method(
+    recorder: Recorder,
+    module: nn.Module,
+    name: str,
+    run: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    check: Callable[[Sequence[Any], dict[str, Any]], None] | None = None,
+) -> Any:
+    """Runs a method in a new frame. `check` is called there first, with the arguments."""
+    inventory = recorder.inventory
+    caller = recorder.frame
+    with recorder.pausing():
+        if is_hooked(module) or (name != "forward" and not hasattr(module, "_torchcask")):
+            inventory.rules.traced.add(id(module))
+        if id(module) in inventory.rules.inlined and caller.caller:
+            # Only a caller that is traced can take its code.
+            inventory.rules.traced.add(id(caller.module))
+    frame = Frame(module, caller, inventory.is_traced(module))
+    recorder.frame = frame
+    try:
+        if frame.is_traced:
+            return _record(recorder, name, run, args, kwargs, check)
+        result = run(*args, **kwargs)
+        for tensor in tensors_in(result):
+            if recorder.marks.find(tensor) is None:
+                recorder.marks.add(tensor, Mark(frame, is_data=True))
+        return result
+    finally:
+        recorder.frame = caller
+
+
+def _record(
+    recorder: Recorder,
+    name: str,
+    run: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    check: Callable[[Sequence[Any], dict[str, Any]], None] | None,
+) -> Any:
+    frame = recorder.frame
+    with recorder.pausing():
+        parameters, values = _assigned(recorder, name, args, kwargs)
+        inputs = [frame.new_name() for _ in parameters]
+        for index, parameter in enumerate(parameters):
+            values[index] = _receive_argument(recorder, inputs[index], parameter, values[index])
+        args, kwargs = signatures.as_called(parameters, values, len(args))
+    if check:
+        check(args, kwargs)
+    had_gradients = torch._C.is_grad_enabled()
+    generators = python_generators()
+    result = run(*args, **kwargs)
+    with recorder.pausing():
+        if python_generators() != generators and recorder.trace.uses_python_random is None:
+            recorder.trace.uses_python_random = frame.module
+        if torch._C.is_grad_enabled() != had_gradients:
+            recorder.refuse("turns gradients on or off for its caller")
+        hand_back(recorder)
+        returned = send(recorder, result)
+    body = m.Block((m.SELF, *inputs), tuple(frame.scope.steps), returned)
+    recorder.trace.calls.append(Traced(frame.module, m.Method(name, parameters, body)))
+    return result
+
+
+def _assigned(
+    recorder: Recorder, name: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[tuple[m.Parameter, ...], list[Any]]:
+    module = recorder.frame.module
+    without_signature = recorder.inventory.rules.without_signature
+    if id(module) not in without_signature:
+        parameters = signatures.parameters_of(getattr(module, name))
+        values = signatures.assign(parameters, args, kwargs)
+        if values is not None:
+            return parameters, values
+        without_signature.add(id(module))  # A hook or a decorator changes the arguments.
+    return signatures.ANY_ARGUMENTS, [tuple(args), dict(kwargs)]
+
+
+def _receive_argument(recorder: Recorder, name: str, parameter: m.Parameter, value: Any) -> Any:
+    if value is signatures.LEFT_OUT:
+        recorder.guard(name, m.Pattern("equal", parameter.default[0]))
+        return value
+    value = receive(recorder, name, value, is_argument=True)
+    if parameter.kind == "keywords":  # The caller does not see this dict.
+        recorder.frame.scope.containers.pop()
+    return value

@@ -1,0 +1,236 @@
+"""Chooses the cases to check: the examples, and then other sizes, modes, dtypes and strides."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torchcask.errors import CaskError, UnsupportedError, UsageError
+from torchcask.schema.model import Usage
+from torchcask.tracing.containers import leaves, map_outer
+from torchcask.tracing.examples import Example
+from torchcask.tracing.learning import Learner, Lesson, Verdict, WrongResult
+from torchcask.tracing.recorder import Untraceable
+from torchcask.tracing.running import Case, brief
+from torchcask.tracing.sizes import Freedom, Size, resized
+from torchcask.tracing.usages import Observation, describe_usage
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_AUTOCASTS = (torch.bfloat16, torch.float16)
+_MOST_NUMBERS = 8  # of an example, that are tried with other values
+_OTHER_NUMBERS = {int: (2, 3), float: (0.5, 0.25)}
+
+
+class Explorer:
+    """Explores around one example."""
+
+    def __init__(self, learner: Learner, example: Example, freedom: Freedom) -> None:
+        self._learner = learner
+        self._case = Case(example, freedom)
+        self._free: list[Size] = []
+        self._free_numbers: dict[int, Any] = {}  # another value for each, by its index
+        self._observations: list[Observation] = []
+        self._probes: list[Case] = []  # of other sizes, that hold
+        self._distinct: list[Case] = []  # those of them that needed code of their own
+        self._is_stateful = False
+
+    def _concerns(self, what: str) -> bool:
+        return what in self._learner.findings.concerns
+
+    def _made_up(self, example: Example) -> Case:
+        return self._case._replace(example=example, is_made_up=True)
+
+    def _require(self, case: Case, lesson: Lesson) -> None:
+        error = lesson.error
+        if isinstance(error, Untraceable | CaskError):
+            raise error
+        if error:
+            raise UsageError(
+                f"{case.example.target.path} fails on the example ({brief(error)}). Give an "
+                "example that it takes: a tuple of positional arguments, or a dict of keyword ones."
+            ) from error
+
+    def learn_example(self) -> None:
+        lesson = self._learner.learn(self._case)
+        if lesson.verdict is Verdict.REJECTED:  # It may call `torch.autograd.grad`.
+            self._case = self._case._replace(has_gradients=True)
+            lesson = self._learner.learn(self._case)
+        self._require(self._case, lesson)
+        assert lesson.outcome
+        self._is_stateful = lesson.outcome.changes_attributes
+        self._observations.append(Observation.of(self._case.example, lesson.outcome.result))
+
+    def explore_eval(self) -> None:
+        redrawn = self._made_up(resized(self._case.example, ()))
+        lesson = self._learner.learn(redrawn)
+        if lesson.verdict in (Verdict.LEARNED, Verdict.UNSUPPORTED):
+            raise Untraceable(
+                f"{redrawn.example.target.path} runs other code for other values of its inputs, "
+                "as when it loops over what `nonzero` has found.",
+                self._learner.inventory.root,
+            )
+        for size in self._case.freedom.sizes():
+            self._explore_size(size)
+        self._explore_together()
+        self._explore_numbers()
+        self._explore_order()
+        if self._is_stateful:
+            self._explore_sequence(self._case)
+
+    def _probe(self, changes: Sequence[tuple[Size, int]]) -> Lesson:
+        case = self._made_up(resized(self._case.example, changes))
+        lesson = self._learner.learn(case)
+        if lesson.holds and lesson.outcome:
+            self._probes.append(case)
+            self._observations.append(Observation.of(case.example, lesson.outcome.result))
+            if lesson.verdict is Verdict.LEARNED:
+                self._distinct.append(case)
+        return lesson
+
+    def _explore_size(self, size: Size) -> None:
+        lessons: list[Lesson] = []
+        for value in size.other_values():
+            is_neighbour = value == size.value + 1 and value > 2
+            if not (is_neighbour and lessons and lessons[-1].holds and not self._concerns("size")):
+                lessons.append(self._probe([(size, value)]))
+        if any(lesson.holds for lesson in lessons):
+            self._free.append(size)
+        elif size.parts():
+            for part in size.parts():
+                self._explore_size(part)
+        elif size.must_be_free and lessons:
+            error = lessons[-1].error
+            raise UnsupportedError(
+                f"`dynamic_shapes` leaves the size {size.name or size.value} free, and the model "
+                f"does not: {error and brief(error)}. Make it static, or Dim.AUTO."
+            )
+
+    def _explore_together(self) -> None:
+        """A model may treat two sizes of 1 otherwise than each alone, as `squeeze()` does."""
+        if self._distinct and len(self._free) > 1:
+            self._probe([(size, 1) for size in self._free])
+            self._probe([(size, size.other_values()[-1]) for size in self._free])
+            for one, other in itertools.permutations(self._free[:3], 2):
+                if other.value == 1:
+                    self._probe([(one, 1), (other, 2)])
+
+    def _explore_numbers(self) -> None:
+        example = self._case.example
+        values = [value for _, value in leaves((example.args, example.kwargs))]
+        numbers = [index for index, value in enumerate(values) if type(value) in _OTHER_NUMBERS]
+        for index in numbers[:_MOST_NUMBERS]:
+            value = values[index]
+            other = next(each for each in _OTHER_NUMBERS[type(value)] if each != value)
+            changed = _with_number(example, numbers.index(index), other)
+            if self._learner.learn(self._made_up(changed)).holds:
+                self._free_numbers[numbers.index(index)] = other
+
+    def _explore_order(self) -> None:
+        """A loaded model takes a dict's items by key, which is wrong if the model loops over it."""
+        example = self._case.example
+        args, kwargs = _reversed_dicts(example.args), _reversed_dicts(list(example.kwargs.values()))
+        reordered = Example(example.target, args, dict(zip(example.kwargs, kwargs, strict=True)))
+        if list(map(id, reordered.tensors())) != list(map(id, example.tensors())):
+            self._learner.learn_order(self._made_up(reordered))
+
+    def _explore_sequence(self, case: Case) -> None:
+        """The model keeps something between calls, such as a cache or a hidden state."""
+        others = tuple(probe.example for probe in self._probes)
+        for earlier in ((case.example,) * 2, (*others, case.example, *others[::-1])):
+            lesson = self._learner.learn(case._replace(earlier=earlier, is_made_up=True))
+            if lesson.verdict is Verdict.UNSUPPORTED and lesson.error and earlier[0] is case.example:
+                raise lesson.error
+
+    def explore_training(self, in_eval: frozenset[str] = frozenset()) -> None:
+        """Raises `Untraceable` if there can be no code for training mode."""
+        learner = self._learner
+        cases = [
+            case._replace(training=True, in_eval=in_eval) for case in (self._case, *self._probes)
+        ]
+        # Batch normalization cannot train on a single value.
+        lessons = ((case, learner.learn(case)) for case in cases)
+        first = next((pair for pair in lessons if pair[1].verdict is not Verdict.REJECTED), None)
+        if first is None:
+            error = learner.learn(cases[0]).error
+            fault = f"the model fails on the example ({error and brief(error)})."
+            raise Untraceable(fault, learner.inventory.root)
+        case, lesson = first
+        self._require(case, lesson)
+        rest = [each for each in cases if each.example is not case.example and each.is_made_up]
+        for each in rest if self._concerns("size") or self._distinct else rest[:1]:
+            learner.learn(each)
+        if lesson.outcome and lesson.outcome.changes_attributes:
+            self._explore_sequence(case)
+        if lesson.verdict is Verdict.LEARNED and not in_eval:
+            for paths in self._mixed_modes():
+                learner.learn(case._replace(in_eval=paths, is_made_up=True))
+
+    def _mixed_modes(self) -> Iterator[frozenset[str]]:
+        """A module in one mode may give a submodule in the other what it has not yet seen."""
+        paths = [place.path for place in self._learner.inventory.places]
+        for parity in (0, 1):
+            yield frozenset(each for each in paths if (each.count(".") + bool(each)) % 2 == parity)
+
+    def explore_conditions(self, modes: Sequence[bool]) -> None:
+        """Traces the other sides of branches on dtypes, gradients and strides."""
+        sized = (self._case, *self._distinct)
+        for base, training in itertools.product(sized, modes):
+            for case in self._conditions(base._replace(training=training, is_made_up=True)):
+                with _skipping_failures():
+                    self._learner.trace(case)
+
+    def _conditions(self, case: Case) -> Iterator[Case]:
+        gradients = (False, True) if self._concerns("grad") else (case.has_gradients,)
+        for base in (case._replace(has_gradients=each) for each in gradients):
+            if base.has_gradients != case.has_gradients:
+                yield base
+                yield base._replace(example=base.example.with_tensors(_with_gradient))
+            if self._concerns("dtype"):
+                own = {each.dtype for each in self._learner.inventory.root.parameters()}
+                yield from (base._replace(dtype=each) for each in _FLOATS if {each} != own)
+                yield from (base._replace(autocast=each) for each in _AUTOCASTS)
+            if self._concerns("strides"):
+                yield base._replace(example=base.example.with_tensors(_transposed_in_memory))
+
+    def usage(self) -> Usage:
+        example = self._case.example
+        arguments = example.by_name(self._learner.inventory.root)
+        return describe_usage(example, arguments, self._free, self._free_numbers, self._observations)
+
+
+@contextlib.contextmanager
+def _skipping_failures() -> Iterator[None]:
+    """Where a trace fails the loaded model will raise, as the original most likely does."""
+    try:
+        yield
+    except WrongResult:
+        raise
+    except Untraceable:
+        pass
+
+
+def _with_number(example: Example, index: int, number: Any) -> Example:
+    counter = itertools.count()
+
+    def change(value: Any) -> Any:
+        return number if type(value) in _OTHER_NUMBERS and next(counter) == index else value
+
+    return Example(example.target, *map_outer((example.args, example.kwargs), change))
+
+
+def _reversed_dicts(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _reversed_dicts(item) for key, item in reversed(value.items())}
+    return type(value)(map(_reversed_dicts, value)) if type(value) in (tuple, list) else value
+
+
+def _with_gradient(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
+
+
+def _transposed_in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dim() < 2 or tensor.layout != torch.strided:
+        return tensor
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)

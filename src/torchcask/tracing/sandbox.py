@@ -1,0 +1,248 @@
+"""Runs a model so that nothing of it stays changed: weights, modes, attributes or generators."""
+
+import contextlib
+import functools
+import random
+import re
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from torchcask.runtime import higher_order
+from torchcask.runtime.sharing import is_plain, shared_copies
+
+_MISSING = object()
+_DEEPEST = 4  # objects in objects, below a module
+_AUGMENTED = re.compile(r"__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|.shift)|setitem)__")
+# A wrong index stops the kernel of one of these, after which an accelerator is lost to the process.
+_INDEXING = re.compile(
+    "embedding|gather|scatter|index|take|etitem|one_hot|entropy|nll_loss|multinomial|_assert|put"
+    "|repeat_interleave|bincount|unpool"
+)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
+    before = vars(owner).get(name, _MISSING)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is _MISSING:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+def function_name(func: Any) -> str:
+    """That of a property, for its getter."""
+    name: str = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
+
+
+@functools.cache
+def writes_in_place(name: str) -> bool:
+    """Whether the function of this name writes to its first argument."""
+    base = name.partition(".")[0]
+    return bool(_AUGMENTED.fullmatch(base)) or (base.endswith("_") and not base.endswith("__"))
+
+
+class Snapshot:
+    """The contents of the dicts, lists, sets and objects in a model."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._copies: list[tuple[Any, list[Any]]] = []
+        self._seen: set[int] = set()
+        for module in root.modules():
+            self._visit(vars(module), 0)
+
+    def _visit(self, value: Any, depth: int) -> None:
+        if isinstance(value, torch.Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, dict | list | set | deque):
+            if id(value) not in self._seen:
+                self._seen.add(id(value))
+                self._copies.append((value, _contents(value) if value else []))
+                for item in dict.values(value) if isinstance(value, dict) else value:
+                    self._visit(item, depth)
+        elif isinstance(value, tuple):
+            for item in value:
+                self._visit(item, depth)
+        elif depth < _DEEPEST and _holds_model_state(type(value)):
+            self._visit(getattr(value, "__dict__", None), depth + 1)
+
+    def _changed(self) -> Iterator[tuple[Any, list[Any]]]:
+        for container, before in self._copies:
+            now = _contents(container) if container else []
+            if list(map(id, now)) != list(map(id, before)):
+                yield container, before
+
+    def has_changed(self) -> bool:
+        return any(self._changed())
+
+    def restore(self) -> None:
+        for container, before in self._changed():
+            container.clear()
+            if isinstance(container, dict):
+                container.update(zip(before[::2], before[1::2], strict=True))
+            elif isinstance(container, set):
+                container.update(before)
+            else:
+                container.extend(before)
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [part for item in container.items() for part in item]
+    return list(container)
+
+
+@functools.cache
+def _holds_model_state(cls: type) -> bool:
+    """Python's own objects, such as loggers and queues, may be in use on other threads."""
+    is_pythons = cls.__module__.partition(".")[0] in sys.stdlib_module_names
+    is_users = not is_pythons or cls.__module__ == "__main__"
+    return cls is types.SimpleNamespace or (is_users and not issubclass(cls, type))
+
+
+class _Watch(TorchFunctionMode):
+    """Copies each of the model's storages before the first write to it."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], rehearses: bool) -> None:
+        super().__init__()
+        self._storages = {each.untyped_storage()._cdata for each in tensors if is_plain(each)}
+        self._rehearses = rehearses
+        self.backups: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = function_name(func)
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            with self:
+                return higher_order.EAGER.get(f"higher_order::{name}", func)(*args, **kwargs)
+        for tensor in pytree.tree_leaves(_written(func, name, args, kwargs)):
+            self._back_up(tensor)
+        if self._rehearses and _INDEXING.search(name):
+            on_host = pytree.tree_map_only(torch.Tensor, _host_copy, (args, kwargs))
+            with torch.random.fork_rng(devices=[]):
+                func(*on_host[0], **on_host[1])
+        return func(*args, **kwargs)
+
+    def _back_up(self, tensor: object) -> None:
+        if isinstance(tensor, torch.Tensor) and is_plain(tensor) and torch._C._has_storage(tensor):
+            storage = tensor.untyped_storage()
+            if storage._cdata in self._storages:
+                self._storages.remove(storage._cdata)
+                self.backups.append((storage, storage.clone()))
+
+
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _written(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The arguments that a call may write to."""
+    is_operator = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    is_normalization = name in ("batch_norm", "instance_norm")
+    if is_operator or is_normalization or kwargs.get("max_norm") is not None:
+        return args, kwargs
+    if writes_in_place(name) or kwargs.get("inplace"):
+        return args[:1] or kwargs
+    return kwargs.get("out", ())
+
+
+def accelerators_of(tensors: Sequence[torch.Tensor]) -> list[torch.device]:
+    return list({each.device for each in tensors if each.device.type not in ("cpu", "meta")})
+
+
+def python_generators() -> tuple[Any, ...]:
+    """The state of the generators that a trace cannot follow, in a form that can be compared."""
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2]
+
+
+@contextlib.contextmanager
+def _same_random_numbers(devices: Sequence[torch.device]) -> Iterator[None]:
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _is_dynamo_compiling() -> bool:
+    """`torch.cond` would start the compiler, unless it believes that it is running in it."""
+    return bool(sys._getframe(1).f_globals["__name__"].startswith("torch._higher_order_ops."))
+
+
+@contextlib.contextmanager
+def sandbox(
+    root: nn.Module, inputs: Sequence[torch.Tensor], is_made_up: bool = False
+) -> Iterator[None]:
+    """Inputs that are made up may be wrong for the model, which must then do no lasting harm."""
+    snapshot = Snapshot(root)
+    parameters = [(each, each.data, each.requires_grad) for each in root.parameters()]
+    devices = accelerators_of([*snapshot.tensors, *inputs])
+    watch = _Watch(snapshot.tensors, rehearses=is_made_up and bool(devices))
+    with contextlib.ExitStack() as stack:
+        stack.callback(_restore_weights, watch, parameters)
+        stack.callback(snapshot.restore)
+        stack.enter_context(_same_random_numbers(devices))
+        stack.enter_context(replaced(torch.compiler, "is_dynamo_compiling", _is_dynamo_compiling))
+        if "torch._dynamo" in sys.modules:  # Without it, no part of the model is compiled.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        _copy_buffers(root)
+        stack.enter_context(watch)
+        yield
+
+
+def _copy_buffers(root: nn.Module) -> None:
+    """A write to a buffer itself would spoil a backward pass that the caller has yet to run."""
+    copies = shared_copies(list(root.buffers()), {})
+    for module in root.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None:
+                if id(buffer) not in copies:
+                    copies[id(buffer)] = buffer.detach().clone()
+                module._buffers[name] = copies[id(buffer)]
+
+
+def _restore_weights(watch: _Watch, parameters: list[tuple[Any, torch.Tensor, bool]]) -> None:
+    for storage, backup in watch.backups:
+        storage.copy_(backup)
+    for parameter, data, requires_grad in parameters:
+        if is_plain(parameter) and not parameter.is_set_to(data):
+            parameter.data = data
+        if parameter.requires_grad != requires_grad:
+            parameter.requires_grad = requires_grad
+
+
+def cast_cheaply(root: nn.Module, dtype: torch.dtype) -> None:
+    """In a sandbox: gives the model's weights another dtype. The parameters are all zeros."""
+    cast: dict[int, Any] = {}
+    held = [*root.parameters(), *root.buffers()]
+    for tensor in held:
+        if not (is_plain(tensor) and tensor.is_floating_point()):
+            cast[id(tensor)] = tensor
+        elif isinstance(tensor, nn.Parameter):
+            zeros = tensor.new_zeros((), dtype=dtype).expand(tensor.shape)
+            cast[id(tensor)] = nn.Parameter(zeros, tensor.requires_grad)
+        else:
+            cast[id(tensor)] = tensor.to(dtype)
+    for module in root.modules():
+        for table in (module._parameters, module._buffers):
+            table.update({name: cast[id(each)] for name, each in table.items() if each is not None})
