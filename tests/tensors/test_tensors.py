@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import io
 import os
 
@@ -16,6 +17,8 @@ from tests.support.small import LAYOUTS, both, export, loaded, mlp, reloaded, sa
 from tests.support.snapshots import frozen
 from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.tensors.streaming import stream_to
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
 def holding(**tensors):
@@ -258,6 +261,32 @@ def test_streaming_to_a_device_fills_it_block_by_block(layout):
     assert torch.equal(target, big)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_streaming_gathers_small_storages_and_cuts_large_ones(layout, device, path):
+    sizes = [3, 0, (9 << 20) + 1, 5, 2 << 20, *[70_001] * 40, 8 << 20, 1]
+    tensors = [torch.randint(0, 4, (size,), dtype=torch.uint8) for size in sizes]
+    ep = holding(**{f"t{index}": tensor for index, tensor in enumerate(tensors)})
+    torchcask.save(ep, path, layout=layout)
+    targets = [torch.full_like(tensor, 9, device=device) for tensor in tensors]
+    with torchcask.open(path) as archive:
+        stream_to(archive.storages, dict(enumerate(targets)))
+    for target, tensor in zip(targets, tensors, strict=True):
+        assert torch.equal(target.cpu(), tensor)
+
+
+@needs_cuda
+@pytest.mark.parametrize("load", [torchcask.load, torchcask.load_exported, torchcask.load_state])
+def test_a_damaged_file_is_refused_and_leaves_nothing_on_the_gpu(load):
+    data = bytearray(saved(holding(big=torch.ones(8 << 20))))
+    data[len(data) // 2] ^= 1
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    with pytest.raises(torchcask.DamagedError, match="'big'"):
+        load(io.BytesIO(data), device="cuda")
+    assert torch.cuda.memory_allocated() == before
+
+
 def test_metadata_is_json_or_refused(path):
     metadata = {
         "name": "größe",
@@ -319,7 +348,7 @@ def test_storages_are_merged_by_address_only_where_it_is_one(monkeypatch):
     assert archive.tensors["high"].read().tolist() == [2, 3, 4, 5, 6, 7]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@needs_cuda
 def test_copies_to_a_gpu_wait_for_the_callers_stream():
     big = torch.randint(0, 255, (64 << 20,), dtype=torch.uint8)
     data = saved(holding(big=big))
