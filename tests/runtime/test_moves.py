@@ -5,7 +5,9 @@ import io
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchcask
 from tests.cases.programs import CASES, net
@@ -93,6 +95,81 @@ def test_cuda_there_and_back():
     from_gpu = torch.export.export(copy.deepcopy(model).cuda(), (X.cuda(),))
     assert torch.equal(loaded(from_gpu)(X.cuda()), want)
     assert torch.equal(loaded(from_gpu, device="cpu")(X), model(X))
+
+
+@needs_cuda
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_load_to_a_gpu_casts_too(dtype, mmap, path):
+    model = nn.Linear(4, 2)
+    for program in (torch.export.export(model, (X,)), trace(model, X)):
+        torchcask.save(program, path)
+        module = torchcask.load(path, device="cuda", dtype=dtype, mmap=mmap)
+        x = X.to("cuda", dtype)
+        assert torch.equal(module(x), copy.deepcopy(model).to("cuda", dtype)(x))
+
+
+@needs_cuda
+def test_a_trace_goes_to_a_gpu_and_back():
+    model = baking()
+    on_gpu = copy.deepcopy(model).cuda()
+    assert torch.equal(loaded(trace(model, X), device="cuda")(X.cuda()), on_gpu(X.cuda()))
+    assert torch.equal(loaded(trace(on_gpu, X.cuda()), device="cpu")(X), model(X))
+
+
+@needs_cuda
+def test_autocast_for_a_gpu_takes_effect_once_the_model_is_there():
+    def forward(self, x):
+        with torch.autocast("cuda", torch.bfloat16):
+            y = self.layer(x)
+        return y.float()
+
+    model = net(forward, layer=nn.Linear(4, 4))
+    module = loaded(torch.export.export(model, (X,)), device="cuda")
+    assert torch.equal(module(X.cuda()), model.cuda()(X.cuda()))
+
+
+@needs_cuda
+@pytest.mark.parametrize(("source", "target"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_transformer_layer_runs_on_the_other_device(source, target):
+    model = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval().to(source)
+    x = torch.randn(2, 8, 16)
+    ep = torch.export.export(model, (x.to(source),))
+    moved = loaded(ep, device=target)
+    modules = [moved, loaded(ep).to(target), loaded(moved)]
+    want = copy.deepcopy(model).to(target)(x.to(target))
+    for module in modules:
+        torch.testing.assert_close(module(x.to(target)), want)
+
+
+def attended(x):
+    """It is contiguous from the CPU's flash kernel, and not from the math kernel."""
+    heads = x.transpose(1, 2)
+    return F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2)
+
+
+@pytest.mark.parametrize("between", [lambda y: y, lambda y: y * 2, lambda y: y.double()])
+def test_views_of_attention_work_with_another_kernel(between):
+    def forward(self, x):
+        return between(attended(x)).contiguous().view(2, 5, 24)
+
+    x = torch.randn(2, 5, 3, 8)
+    module = loaded(export(forward, x))
+    with sdpa_kernel(SDPBackend.MATH):
+        assert torch.equal(module(x), forward(None, x))
+
+
+def test_a_view_of_attention_that_is_written_through_never_becomes_a_copy():
+    def forward(self, x):
+        y = attended(x)
+        y.view(2, 5, 24).zero_()
+        return y
+
+    x = torch.randn(2, 5, 3, 8)
+    module = loaded(export(forward, x))
+    assert not module(x).any()
+    with sdpa_kernel(SDPBackend.MATH), pytest.raises(RuntimeError, match="view size"):
+        module(x)
 
 
 @pytest.mark.parametrize(

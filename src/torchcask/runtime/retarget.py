@@ -58,13 +58,17 @@ def retarget(program: p.Program, devices: Changes, dtypes: Changes) -> p.Program
         return program
     for old, new in dtypes.items():
         _CastCheck(program, old, new).run()
+    # A cast leaves constants alone, and autocast picks its dtypes by device. So a dtype that export
+    # saw may or may not change.
+    has_autocast = any(operator.name == _AUTOCAST for operator in program.operators)
+    may_change_dtypes = bool(dtypes) or has_autocast
 
     def retarget_node(node: p.Node) -> p.Node:
         name = _operator_of(program, node).name
         if name == _AUTOCAST and node.args and isinstance(node.args[0], a.Text):
             device_type = _retarget_device_type(node.args[0].text, devices)
             return replace(node, args=(a.Text(device_type), *node.args[1:]))
-        if name == _ASSERT_METADATA and dtypes:
+        if name == _ASSERT_METADATA and may_change_dtypes:
             node = _without_dtype_assertion(node)
         args = tuple(map_leaves(value, retarget_leaf) for value in node.args)
         kwargs = node.kwargs
@@ -117,7 +121,6 @@ def _retarget_device_type(device_type: str, devices: Changes) -> str:
 
 
 def _without_dtype_assertion(node: p.Node) -> p.Node:
-    """A cast leaves constants alone, so the dtype that export saw here may or may not change."""
     args = tuple(None if isinstance(arg, a.DType) else arg for arg in node.args)
     kwargs = {key: value for key, value in (node.kwargs or {}).items() if key != "dtype"}
     return replace(node, args=args, kwargs=kwargs or None)

@@ -11,6 +11,7 @@ from torchcask.operators.naming import Op, decode_operator
 from torchcask.operators.traits import changes_transform_nesting
 from torchcask.operators.twins import SAME_SCHEMA_TWINS
 from torchcask.runtime import higher_order
+from torchcask.runtime.attention import for_any_kernel
 from torchcask.runtime.codegen import Generator, GraphFunction
 from torchcask.runtime.inputs import InputChecker
 from torchcask.runtime.slots import Slots
@@ -145,6 +146,7 @@ class _Code(Struct, frozen=True):
 
 
 def _generate(program: Program, ops: Sequence[Op], weights: Mapping[str, int]) -> _Code:
+    program, ops = for_any_kernel(program, ops)
     weight_inputs = {name: weights[weight] for name, weight in program.weight_inputs().items()}
     generator = Generator(ops, weights)
     function = generator.function(program.graph, weight_inputs)
