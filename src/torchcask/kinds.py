@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from msgspec import Struct
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Iterator, Sequence
 
     import torch
+    from torch.export import ExportedProgram
 
     from torchcask.archive.store import Store
     from torchcask.cli.calls import Call, Request
@@ -42,7 +43,7 @@ class Description(Struct, frozen=True):
     """What the commands tell of a program."""
 
     signature: dict[str, Any]  # plain data, for JSON
-    calls: list[int]  # for each node, its row of the program's operators
+    calls: list[str]  # for each node, what it calls
     optional_packages: set[str]  # those whose classes have stand-ins
 
 
@@ -61,6 +62,10 @@ class Kind(Struct, frozen=True):
     listing: Part[Callable[[str, Any, Any], Iterator[str]]]
     drawings: Part[Callable[[Store, str], Iterator[Drawing]]]
     call: Part[Callable[[Store, Request], Call]]  # for the command `run`
+    # For a kind that torch must export anew: its programs of these names.
+    export: (
+        Part[Callable[[Store, Sequence[str | None], LoadOptions], list[ExportedProgram]]] | None
+    ) = None
 
 
 KINDS = {
@@ -105,5 +110,6 @@ KINDS = {
         listing=Part("cli.models", "listing"),
         drawings=Part("cli.view.models", "drawings"),
         call=Part("cli.calls", "model_call"),
+        export=Part("modules.exporting", "export_model"),
     ),
 }

@@ -34,7 +34,7 @@ def load(
     expected_opset_version: Mapping[str, int] | None = None,
     storage_options: StorageOptions = None,
 ) -> torch.nn.Module:
-    """Loads a file's programs as a module, and checks every weight.
+    """Loads a file's model or programs as a module, and checks every weight.
 
     Args:
         src: A path, an fsspec URL or a binary file object, in any layout.
@@ -51,8 +51,9 @@ def load(
         storage_options: Passed to the URL's fsspec back end.
 
     Returns:
-        A module whose `forward` is the file's one program, or whose methods are its named ones. A
-        TorchScript module comes back as a `ScriptModule`.
+        For a model, the same tree of submodules, in the modes that it was saved in. For exported
+        programs, a module whose `forward` is the one program, or whose methods are the named ones.
+        For TorchScript, a `ScriptModule`.
 
     Raises:
         DamagedError: The file's bytes are not those that were saved.
@@ -116,11 +117,11 @@ def load_exported(
     expected_opset_version: Mapping[str, int] | None = None,
     storage_options: StorageOptions = None,
 ) -> ExportedProgram | dict[str, ExportedProgram]:
-    """Loads a program as an `ExportedProgram`, for torch's own tools.
+    """Loads a program as an `ExportedProgram`, for torch's own tools. A model is exported anew.
 
     Args:
         src: A path, an fsspec URL or a binary file object.
-        name: The program to load, if the file has several; or a list of names.
+        name: The program or method to load, if the file has several; or a list of names.
         device: As for `load`.
         allow: As for `load`.
         expected_opset_version: As for `load`.
@@ -149,12 +150,16 @@ def load_exported(
         names: list[Any] = [name] if is_one else _listed(name, "name")
         if not all(each is None or isinstance(each, str) for each in names):
             raise UsageError(f"{name!r} is not a program's name, or a list of names. Give one.")
-        chosen = [stored_program(store, each) for each in dict.fromkeys(names)]
-        programs = decode_programs(store, chosen, options)
+        names = list(dict.fromkeys(names))
+        export = store.kind(store.first_program()).export
+        if export:
+            programs = export.get()(store, names, options)
+        else:
+            chosen = [stored_program(store, each) for each in names]
+            names = [stored.entry.name for stored in chosen]
+            programs = decode_programs(store, chosen, options)
         _keep_origin(programs, store, src)
-    if is_one:
-        return programs[0]
-    return {stored.entry.name: ep for stored, ep in zip(chosen, programs, strict=True)}
+    return programs[0] if is_one else dict(zip(names, programs, strict=True))
 
 
 def load_state(

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple, cast
 
 from torchcask.archive.store import Store
 from torchcask.cli.exported import input_paths
-from torchcask.cli.inputs import Given, fitted, random_tensor
+from torchcask.cli.inputs import Given, fitted
 from torchcask.errors import UsageError
+from torchcask.modules.usages import find_usage, make_call, random_tensor, shape_of
 from torchcask.runtime.structure import builder
 from torchcask.schema import program as p
 from torchcask.schema.arguments import decode_number
 from torchcask.schema.details import Details
 from torchcask.schema.expressions import evaluator
+from torchcask.schema.model import Model, Value
 from torchcask.schema.script import ItemShapes, Parameter, Script, Shapes, TensorShape
 from torchcask.values.arguments import decode_argument, decode_dtype
 
@@ -23,7 +25,7 @@ class Request(NamedTuple):
 
 
 class Call(NamedTuple):
-    method: str
+    method: str  # a dotted path from the root
     args: Sequence[Any]
     kwargs: dict[str, Any]
 
@@ -65,6 +67,24 @@ def _flat_inputs(program: p.Program, details: Details, request: Request) -> Iter
             yield decode_argument(each.type.value)
 
 
+def model_call(store: Store, request: Request) -> Call:
+    usage = find_usage(cast("Model", store.program(store.first_program())), request.method)
+    given = request.given
+
+    def make_tensor(path: str, value: Value) -> Any:
+        dtype = decode_dtype(value.dtype)
+        if given.is_random:
+            tensor = random_tensor(shape_of(usage, value), dtype)
+        else:
+            tensor = fitted(given.need(path), dtype, path)
+        return tensor.to(request.device or value.device)
+
+    def make_number(path: str, stored: Any) -> Any:
+        return stored if given.is_random else given.need(path).item()
+
+    return Call(usage.path, *make_call(usage, make_tensor, make_number))
+
+
 def script_call(store: Store, request: Request) -> Call:
     script = cast("Script", store.program(store.first_program()))
     shapes = cast("Shapes", store.details(store.first_program()))
@@ -100,7 +120,8 @@ class _ScriptInputs:
         if isinstance(shape, TensorShape) and shape.dtype:
             tensor = fitted(tensor, decode_dtype(shape.dtype), parameter.name)
         is_number = self._types[parameter.type].kind in ("int", "float", "bool")
-        return tensor.item() if is_number else tensor.to(self._device)
+        home = shape.device if isinstance(shape, TensorShape) else None
+        return tensor.item() if is_number else tensor.to(self._device or home)
 
     def _random(self, shape_row: int | None, type_row: int) -> Any:
         shape = None if shape_row is None else self._shapes[shape_row]

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from torchcask.archive.store import Store
 from torchcask.cli.line_diff import changed_lines
+from torchcask.cli.models import spell_instance
 from torchcask.cli.report import program_lines
 from torchcask.cli.state_diff import state_differences
 from torchcask.cli.summary import describe, listing, program_summary
 from torchcask.cli.weight_diff import weight_differences
 from torchcask.limits import limited_text
 from torchcask.records.interface import Progress
-from torchcask.schema.manifest import Module, extension_record, file_record
+from torchcask.schema.manifest import Module, extension_record, file_record, module_paths
+from torchcask.schema.model import Model
 
 _MOST_LINES = 200
 
@@ -22,6 +24,7 @@ def differences(old: Store, new: Store, progress: Progress) -> Iterator[str]:
     yield from _titled("metadata", _changed_lines(_metadata_lines(old), _metadata_lines(new)))
     yield from _program_differences(old, new)
     yield from _titled("state", _shortened(state_differences(old.state(), new.state())))
+    yield from _titled("modules", _shortened(_module_differences(old, new)))
     yield from _titled("modes", _shortened(_changes(_modes(old), _modes(new))))
     yield from _titled("files", _changes(_file_digests(old), _file_digests(new)))
     yield from _titled("extensions", _changes(_extension_digests(old), _extension_digests(new)))
@@ -79,6 +82,26 @@ def _signature(store: Store, name: str) -> list[str]:
     """Without the spaces that align its columns."""
     lines = program_lines(program_summary(store, name, describe(store, name)))
     return [" ".join(line.split()) for line in lines]
+
+
+def _module_differences(old: Store, new: Store) -> Iterator[str]:
+    """Only a model stores its layers and their settings."""
+    before = _modules(old)
+    after = _modules(new)
+    for path in {**before, **after} if before and after else ():
+        was = before.get(path, "nothing")
+        now = after.get(path, "nothing")
+        if was != now:
+            yield f"{path or '(root)'}: {was} -> {now}"
+
+
+def _modules(store: Store) -> dict[str, str]:
+    model = store.program(store.first_program()) if store.manifest.programs else None
+    if not isinstance(model, Model):
+        return {}
+    spelled = [spell_instance(model, instance) for instance in model.instances]
+    paths = module_paths(store.manifest.modules)
+    return {path: spelled[row] for path, row in zip(paths, model.modules, strict=True)}
 
 
 def _modes(store: Store) -> dict[str, None]:

@@ -33,9 +33,10 @@ def describe(program: p.Program) -> Description:
         "guards": list(limited_text("the guards", guards)),
         "writes": [each.target for each in program.outputs if each.role in p.MUTATIONS],
     }
+    rows = (node.operator for node in program.nodes())
     return Description(
         signature,
-        calls=[node.operator for node in program.nodes() if node.operator != p.FETCH],
+        calls=[program.operators[row].name for row in rows if row != p.FETCH],
         optional_packages=packages_named_in([convention.inputs, convention.outputs]),
     )
 

@@ -90,10 +90,3 @@ def fitted(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
         return tensor  # The program will refuse it.
     complain("note", f"input {name} was rounded from {tensor.dtype} to {dtype}")
     return cast
-
-
-def random_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Integers are 0 or 1, which suits masks and any table of indices."""
-    if dtype.is_floating_point or dtype.is_complex:
-        return torch.randn(shape, dtype=torch.complex64 if dtype.is_complex else None).to(dtype)
-    return torch.randint(0, 2, tuple(shape)).to(dtype)

@@ -24,7 +24,11 @@ def summary_lines(summary: Facts, all_weights: bool) -> Iterator[str]:
         yield f"program {name} ({KINDS[program['kind']].title}, {program['nodes']:,} nodes)"
         yield from program_lines(program)
         counts = [f"{operator} {count}" for operator, count in program["operators"].items()]
-        yield from _wrapped("operators", counts)
+        if "layers" in program:
+            layers = [f"{cls} {count}" for cls, count in program["layers"].items()]
+            yield from _wrapped(f"{program['modules']:,} modules", layers)
+        if counts:
+            yield from _wrapped("operators", counts)
     state = summary["state"]
     if state:
         entries = [(shortened(key), preview) for key, preview in state["entries"]]
@@ -63,6 +67,11 @@ def _need_rows(needs: Facts) -> list[tuple[str, str]]:
 
 def program_lines(program: Facts) -> Iterator[str]:
     """The signature."""
+    for usage in program.get("usages", ()):
+        yield f"  {usage['method']}"
+        yield from (f"  {line}" for line in program_lines(usage))
+    if program.get("untrainable"):
+        yield f"  cannot train: {program['untrainable']}"
     rows = [("method", method, "") for method in program.get("methods", ())]
     for each in program.get("inputs", ()):
         name = f"{each['name']}=" if each["keyword"] else each["name"]
@@ -72,7 +81,8 @@ def program_lines(program: Facts) -> Iterator[str]:
         lower, upper = ("any" if bound is None else bound for bound in bounds)
         rows.append(("size", size, f"{lower} to {upper}"))
     rows += [("writes", target, "") for target in program.get("writes", ())]
-    rows += [("opset", name, str(version)) for name, version in program["opset_version"].items()]
+    opsets = program.get("opset_version", {})
+    rows += [("opset", name, str(version)) for name, version in opsets.items()]
     yield from table(rows)
     if program.get("returns", "leaf") != "leaf":
         yield f"  out is a {program['returns']}"

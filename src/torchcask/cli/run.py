@@ -1,6 +1,7 @@
 """Calls a program once, and shows or stores what it returns."""
 
 import io
+import operator
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -59,7 +60,7 @@ def run_program(store: Store, options: RunOptions) -> Iterator[str]:
 def _call(module: torch.nn.Module, call: Call, request: Request) -> Any:
     try:
         with torch.no_grad():
-            result = getattr(module, call.method)(*call.args, **call.kwargs)
+            result = operator.attrgetter(call.method)(module)(*call.args, **call.kwargs)
         if request.device and torch.device(request.device).type not in ("cpu", "meta"):
             torch.accelerator.synchronize()
     except CaskError:

@@ -9,9 +9,10 @@ from torchcask.schema.script import Block, Method, Script, ScriptType, Shapes
 
 
 def describe(script: Script) -> Description:
+    rows = (each.operator for _, _, body in script.bodies() for each in body.walk())
     return Description(
         signature={"methods": [_spell_method(method, script) for method in script.root.methods]},
-        calls=[each.operator for _, _, body in script.bodies() for each in body.walk()],
+        calls=[script.operators[row].name for row in rows],
         optional_packages=set(),
     )
 

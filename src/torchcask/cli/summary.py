@@ -44,7 +44,7 @@ def describe(store: Store, name: str) -> Description:
 
 def program_summary(store: Store, name: str, description: Description) -> dict[str, Any]:
     program = store.program(name)
-    counts = Counter(program.operators[row].name for row in description.calls)
+    counts = Counter(description.calls)
     return {
         "kind": store.entry(name).kind,
         **description.signature,

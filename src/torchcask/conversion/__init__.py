@@ -75,6 +75,13 @@ def convert(
             found = _read(src, trust, is_to_pt2, storage_options, stack)
             if program is not None and not is_to_pt2:
                 found = select_program(_as_contents(found), program)
+            if is_to_pt2 and isinstance(found, Store):
+                from torchcask.conversion.to_pt2 import exported_anew
+
+                exported = exported_anew(found, program, allow)
+                if exported:
+                    found = exported
+                    program = None
         with about(display_name(dest)):
             if destination.layout in _FOREIGN_LAYOUTS.values():
                 from torchcask.conversion.outgoing import Request, write_foreign

@@ -3,24 +3,45 @@
 import contextlib
 import json
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from torchcask.archive.attachments import stored_files
+from torchcask.archive.attachments import stored_files, with_files
 from torchcask.archive.store import Store
 from torchcask.conversion.ties import describe_ties
-from torchcask.errors import UnsupportedError, listed
+from torchcask.errors import CaskWarning, UnsupportedError, listed
 from torchcask.operators.substitutes import ORIGINALS
 from torchcask.runtime.options import LoadOptions
 from torchcask.runtime.structure import builder
 from torchcask.schema import program as p
 from torchcask.schema.arguments import Argument, Text, Tuple
+from torchcask.schema.contents import Contents
 from torchcask.values.arguments import decode_context
 from torchcask.values.trees import node_type
+
+
+def exported_anew(store: Store, name: str | None, allow: Iterable[str]) -> Contents | None:
+    """For a file of a model, one of its methods as a file of a program. Otherwise None."""
+    from torchcask.export.encoding import encode_programs
+
+    export = store.kind(store.first_program()).export
+    if export is None:
+        return None
+    (ep,) = export.get()(store, [name], LoadOptions(allow=allow))
+    warnings.warn(
+        "pt2 does not keep the submodules, the other mode or any other way of calling the model.",
+        CaskWarning,
+        stacklevel=3,
+    )
+    contents = encode_programs({"forward": ep}, None)
+    manifest = replace(contents.manifest, metadata=store.manifest.metadata)
+    return with_files(replace(contents, manifest=manifest), stored_files(store))
 
 
 def write_pt2(store: Store, path: str, name: str | None, allow: Iterable[str]) -> list[str]:

@@ -1,7 +1,5 @@
 """The metadata on nodes and graph modules, to the schema and back."""
 
-import functools
-import os
 import re
 import warnings
 from collections.abc import Callable, Container, Mapping
@@ -20,8 +18,8 @@ from torchcask.schema.details import NO_MODULE, Details, ModuleFrame, Note, Sour
 from torchcask.schema.program import TensorType, Type
 from torchcask.schema.table import Table
 from torchcask.values.arguments import decode_argument, encode_argument
-from torchcask.values.sources import import_path
 from torchcask.values.classes import find
+from torchcask.values.sources import import_path
 
 # The metadata that is not stored, because it follows from the rest or differs from run to run.
 _DROPPED = {

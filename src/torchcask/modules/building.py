@@ -10,7 +10,7 @@ from torchcask.errors import CaskError, InvalidError
 from torchcask.modules.layers import blank_module, finish_layer
 from torchcask.operators.functions import find_function
 from torchcask.schema import arguments as a
-from torchcask.schema.manifest import Module, Role
+from torchcask.schema.manifest import Module, Role, module_paths
 from torchcask.schema.model import Instance, Model
 from torchcask.values.arguments import decode_argument
 from torchcask.values.names import check_name
@@ -28,24 +28,16 @@ class Tree:
         templates = [_Template(each, classes[each.cls]) for each in model.instances]
         shared = dict(model.shared)
         self._modules: list[nn.Module] = []
-        self._by_path: dict[str, nn.Module] = {}
-        paths: list[str] = []
         for row, stored in enumerate(table):
             if row in shared:
                 module = self._modules[shared[row]]
             else:
                 module = templates[model.modules[row]].make(bool(stored.training))
-            path = stored.name
-            if stored.parent is None:
-                path = ""
-            else:
+            if stored.parent is not None:
                 check_name(stored.name, "submodule")
                 self._modules[stored.parent]._modules[stored.name] = module
-                if stored.parent:
-                    path = f"{paths[stored.parent]}.{stored.name}"
             self._modules.append(module)
-            self._by_path[path] = module
-            paths.append(path)
+        self._by_path = dict(zip(module_paths(table), self._modules, strict=True))
 
     def finish(self, weights: Iterable[tuple[str, Role, torch.Tensor]]) -> nn.Module:
         """Returns the root."""

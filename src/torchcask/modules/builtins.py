@@ -132,7 +132,8 @@ class _Differentiable(torch.autograd.Function):
 
 def _differentiable(*blocks_and_inputs: Any) -> Any:
     forward, *backward, inputs = blocks_and_inputs
-    return _Differentiable.apply(forward, backward[0] if backward else None, *inputs)
+    apply: Function = _Differentiable.apply
+    return apply(forward, backward[0] if backward else None, *inputs)
 
 
 BUILTINS: dict[str, Callable[..., Any]] = {

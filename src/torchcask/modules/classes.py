@@ -79,7 +79,7 @@ class StoredModule(nn.Module):
         super().__setattr__(name, value)
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
-        return _blank, (self._torchcask,), self.__getstate__()
+        return _blank, (self._torchcask,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 def _alias(name: str, path: str) -> property:

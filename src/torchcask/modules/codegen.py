@@ -208,7 +208,7 @@ class _Writer:
         if call.function == m.VALUE:
             return arguments[0]
         if call.function == m.BUILD and call.tree:
-            return f"{self._global(constructor(call.tree))}([{', '.join(arguments[: len(call.args)])}])"
+            return f"{self._global(constructor(call.tree))}([{listed}])"
         if call.function == m.SPLIT and call.tree:
             return f"list({self._global(splitter_of(call.tree).split)}({listed}))"
         return f"{self._shared(self._library.function(call.function))}({listed})"

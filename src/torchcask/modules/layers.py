@@ -48,7 +48,9 @@ _TABLES = [(name, type(value)) for name, value in _BLANK.items() if name not in 
 
 def layer_class(name: str) -> type[nn.Module]:
     if name not in LAYERS:
-        raise VersionError(f"torch.nn has no layer {name[:200]!r} here. Upgrade torchcask or torch.")
+        raise VersionError(
+            f"torch.nn has no layer {name[:200]!r} here. Upgrade torchcask or torch."
+        )
     return LAYERS[name]
 
 

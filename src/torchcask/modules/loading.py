@@ -39,7 +39,7 @@ def _device_changes(manifest: Manifest, target: str | None) -> Mapping[str, str]
     if target is None:
         return {}
     homes = {storage.device for storage in manifest.storages}
-    return {home: target for home in homes - {"cpu", target}}
+    return dict.fromkeys(homes - {"cpu", target}, target)
 
 
 def _may_resize(model: Model) -> bool:

@@ -23,7 +23,9 @@ _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.n
 class Record:
     """Stands for an object. Its tensors are attributes, as in `posterior.mean`."""
 
-    def __init__(self, name: str, layout: str = "", fields: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, name: str, layout: str = "", fields: Mapping[str, Any] | None = None
+    ) -> None:
         self._name = name
         self._layout = layout
         self._fields = dict(fields or {})
@@ -67,7 +69,7 @@ def _visit(
     elif isinstance(value, _PLAIN):
         words.append(repr(value))
     elif isinstance(value, _OPAQUE):
-        words.append(getattr(value, "__qualname__", type(value).__name__))
+        words.append(str(getattr(value, "__qualname__", None)))
     elif isinstance(value, set | frozenset):
         words += sorted(repr(item) for item in value if isinstance(item, _PLAIN))
     elif len(path) < _DEEPEST and id(value) not in seen:

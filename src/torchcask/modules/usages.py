@@ -5,37 +5,51 @@ from typing import Any
 
 import torch
 
-from torchcask.errors import UsageError
+from torchcask.errors import UsageError, no_such_program
 from torchcask.runtime.structure import builder
 from torchcask.schema.arguments import spell_argument
-from torchcask.schema.model import Usage, Value
+from torchcask.schema.model import Model, Usage, Value
 from torchcask.values.arguments import decode_argument, decode_dtype
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def input_paths(usage: Usage) -> list[str]:
-    """Such as `batch['mask']`."""
-    pairs = zip(usage.arguments.keys, usage.arguments.children, strict=True)
-    return [path for key, tree in pairs for path in tree.leaf_paths(decode_argument(key))]
+def find_usage(model: Model, path: str | None) -> Usage:
+    """The first for the method or submodule. Without a path, for the only one or for `forward`."""
+    paths = list(dict.fromkeys(usage.path for usage in model.usages))
+    wanted = path or (paths[0] if len(paths) == 1 else "forward")
+    for usage in model.usages:
+        if usage.path in (wanted, f"{wanted}.forward"):
+            return usage
+    raise no_such_program(wanted, paths)
 
 
 def shape_of(usage: Usage, value: Value, least: int = 0) -> list[int]:
     """Each free size is at least `least`."""
-    return [size if isinstance(size, int) else max(usage.sizes[size], least) for size in value.shape]
+    return [
+        size if isinstance(size, int) else max(usage.sizes[size], least) for size in value.shape
+    ]
 
 
-def make_call(usage: Usage, make_tensor: Callable[[str, Value], Any]) -> Arguments:
-    """`make_tensor` is given the path and the type of each input that is a tensor."""
+def make_call(
+    usage: Usage,
+    make_tensor: Callable[[str, Value], Any],
+    make_number: Callable[[str, Any], Any] = lambda _, stored: stored,
+) -> Arguments:
+    """The functions get an input's path, and its type or a number that would do."""
     flat = []
-    for path, value in zip(input_paths(usage), usage.inputs, strict=True):
+    for path, value in zip(usage.input_paths(), usage.inputs, strict=True):
         if value.kind == "object":
             raise UsageError(
                 f"the input {path} of {usage.path} is a {spell_argument(value.constant)}, which "
                 "only the model can make. Load the model, and call it in Python."
             )
-        is_tensor = value.kind == "tensor"
-        flat.append(make_tensor(path, value) if is_tensor else decode_argument(value.constant))
+        if value.kind == "tensor":
+            flat.append(make_tensor(path, value))
+        elif value.kind == "number":
+            flat.append(make_number(path, decode_argument(value.constant)))
+        else:
+            flat.append(decode_argument(value.constant))
     arguments = list(builder(usage.arguments)(iter(flat)).items())
     positional = tuple(value for _, value in arguments[: usage.positional])
     return positional, dict(arguments[usage.positional :])

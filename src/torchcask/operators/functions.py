@@ -59,8 +59,8 @@ _ALSO_ALLOWED = frozenset((
     """),
     *_names("functional", """
         adaptive_max_pool1d_with_indices adaptive_max_pool2d_with_indices
-        adaptive_max_pool3d_with_indices affine_grid cross_entropy dropout1d dropout2d dropout3d fold
-        fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices gaussian_nll_loss
+        adaptive_max_pool3d_with_indices affine_grid cross_entropy dropout1d dropout2d dropout3d
+        fold fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices gaussian_nll_loss
         grid_sample grouped_mm gumbel_softmax interpolate local_response_norm logsigmoid lp_pool1d
         lp_pool2d lp_pool3d max_unpool1d multi_head_attention_forward multilabel_soft_margin_loss
         normalize softmin softsign tanhshrink

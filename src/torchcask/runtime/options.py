@@ -8,7 +8,7 @@ from torchcask.errors import UsageError
 from torchcask.operators.linking import check_opsets
 from torchcask.operators.policy import Policy
 from torchcask.operators.traits import may_resize
-from torchcask.schema.contents import AnyProgram
+from torchcask.schema.contents import AnyProgram, Graphs
 from torchcask.schema.manifest import Manifest
 from torchcask.tensors.loading import DeviceLike, Placement, chosen_device, require_device
 
@@ -39,7 +39,7 @@ class LoadOptions:
             check_opsets(program.opset_version, program.operators, self.expected_opset_version)
         self.policy.expect(operator for program in programs for operator in program.operators)
 
-    def placement(self, manifest: Manifest, programs: Sequence[AnyProgram]) -> Placement:
+    def placement(self, manifest: Manifest, programs: Sequence[Graphs]) -> Placement:
         operators = (operator for program in programs for operator in program.operators)
         return Placement(
             device=self.device,
@@ -48,7 +48,7 @@ class LoadOptions:
             resizable=any(map(may_resize, operators)),
         )
 
-    def _device_changes(self, manifest: Manifest, programs: Sequence[AnyProgram]) -> dict[str, str]:
+    def _device_changes(self, manifest: Manifest, programs: Sequence[Graphs]) -> dict[str, str]:
         """Without a device to move to, the programs' own devices must be here."""
         if self.device is not None:
             from torchcask.runtime.retarget import moving_to

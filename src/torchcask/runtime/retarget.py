@@ -12,7 +12,7 @@ from torchcask.operators import traits
 from torchcask.schema import arguments as a
 from torchcask.schema import program as p
 from torchcask.schema.arguments import Argument, leaves, map_leaves
-from torchcask.schema.contents import AnyProgram
+from torchcask.schema.contents import Graphs
 from torchcask.schema.manifest import Manifest
 from torchcask.schema.signatures import parse_signature
 from torchcask.values.arguments import decode_dtype
@@ -28,7 +28,7 @@ _AUTOCAST = "higher_order::wrap_with_autocast"
 _ASSERT_METADATA = "aten::_assert_tensor_metadata"
 
 
-def moving_to(target: str, manifest: Manifest, programs: Iterable[AnyProgram]) -> dict[str, str]:
+def moving_to(target: str, manifest: Manifest, programs: Iterable[Graphs]) -> dict[str, str]:
     """The device changes that move a model to `target`.
 
     A model on an accelerator names the CPU only on purpose, so what it keeps there stays there.

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from torchcask.schema.script import Script, Shapes
     from torchcask.schema.state import State
 
-AnyProgram: TypeAlias = "Program | Script | Model"
+Graphs: TypeAlias = "Program | Script"  # the kinds that bake their devices in
+AnyProgram: TypeAlias = "Graphs | Model"
 AnyDetails: TypeAlias = "Details | Shapes | NoDetails"
 # Gives a record's bytes. Each block is valid until the next is asked for.
 Blocks = Callable[[], Iterable[bytes | memoryview]]

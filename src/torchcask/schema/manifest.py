@@ -1,10 +1,10 @@
 """The manifest: what a file holds, and where each tensor's elements lie."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
-from torchcask.limits import MAX_SUBMODULES, check_limit
+from torchcask.limits import MAX_SUBMODULES, MAX_TEXT_LENGTH, check_limit
 from torchcask.schema.arguments import ITEM_SIZES, Argument, Float, Global, Row, Section
 
 RAW = "raw"
@@ -180,6 +180,20 @@ def file_record(index: int) -> str:
 
 def extension_record(index: int, part: int) -> str:
     return f"extensions/{index}-{part}"
+
+
+def module_paths(modules: Sequence[Module]) -> Iterator[str]:
+    """The dotted path of each. They repeat their ancestors' names, so their total has a limit."""
+    paths: list[str] = []
+    total = 0
+    for module in modules:
+        path = "" if module.parent is None else module.name
+        if module.parent:
+            path = f"{paths[module.parent]}.{path}"
+        total += len(path)
+        check_limit("the length of the paths to the submodules", total, MAX_TEXT_LENGTH)
+        paths.append(path)
+        yield path
 
 
 class ModuleTree:

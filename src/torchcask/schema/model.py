@@ -7,7 +7,7 @@ at a size, a mode or an argument, a guard checks that it is still so, or a branc
 from collections.abc import Iterator
 from typing import Literal
 
-from torchcask.schema.arguments import Argument, Global, Row, Section, value_names
+from torchcask.schema.arguments import Argument, Global, Row, Section, Text, value_names
 from torchcask.schema.program import Operator, Tree
 
 # The first input of every method.
@@ -172,6 +172,12 @@ class Usage(Section, frozen=True):
     result: Tree
     outputs: tuple[Value, ...]
     sizes: dict[str, int] = {}  # a value for each free size of the inputs
+
+    def input_paths(self) -> list[str]:
+        """Such as `batch['mask']`."""
+        names = [key.text for key in self.arguments.keys if isinstance(key, Text)]
+        pairs = zip(names, self.arguments.children, strict=True)
+        return [path for name, tree in pairs for path in tree.leaf_paths(name)]
 
 
 class Model(Section, frozen=True):

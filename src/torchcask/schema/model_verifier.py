@@ -206,6 +206,7 @@ class _Scope:
             require(is_named, "it uses an attribute that has no name")
         if call.tree or function in (m.BUILD, m.SPLIT):
             _verify_container(call.tree)
+            require(not call.kwargs, "it gives keywords to a container")
         if function == m.VALUE:
             require(len(call.args) == 1, "it names no value")
         if "::" in function:

@@ -66,7 +66,10 @@ class Assembler:
             key = (_key(replace(cls, methods=())), *map(id, cls.methods))
             row, cls = classes.setdefault(key, (len(classes), cls))
             instance = _instance(module, row, self._settings(module, findings, needed[id(module)]))
-            rows[id(module)] = (instances.setdefault(_key(instance), (len(instances), instance))[0], cls)
+            rows[id(module)] = (
+                instances.setdefault(_key(instance), (len(instances), instance))[0],
+                cls,
+            )
         table = []
         weights: list[LiveWeight] = []
         first_places: dict[int, int] = {}
@@ -75,7 +78,9 @@ class Assembler:
             module = place.module
             name = rows[id(module)][1].name or name_of(class_of(module))
             is_training = module.training and not findings.untrainable
-            table.append(Module(place.parent, place.name, f"{name.module}.{name.name}", is_training))
+            table.append(
+                Module(place.parent, place.name, f"{name.module}.{name.name}", is_training)
+            )
             weights += self._weights(place.path, module, findings, needed[id(module)])
             if first_places.setdefault(id(module), row) != row:
                 shared.append((row, first_places[id(module)]))
@@ -126,7 +131,7 @@ class Assembler:
         if not self._inventory.is_traced(module) or blueprint_of(module):
             return {}
         own = [vars(module), module._parameters, module._buffers, module._modules]
-        found = {}
+        found: dict[str, str] = {}
         for name in sorted(self._asked):
             if not any(name in table for table in own):
                 try:
@@ -175,7 +180,9 @@ class Assembler:
             if isinstance(value, torch.Tensor) and (name in needed or is_asked):
                 found.append((name, "constant", value if value.is_leaf else value.detach()))
         constants = findings.constants.get(id(module), {})
-        found += [(name, "constant", each) for name, each in constants.items() if name not in vars(module)]
+        found += [
+            (name, "constant", each) for name, each in constants.items() if name not in vars(module)
+        ]
         for name, role, tensor in found:
             if tensor is not None:
                 check_name(prefix + name, "weight")
@@ -231,7 +238,9 @@ def _on_present_devices(blueprint: Blueprint) -> m.Class:
         args = tuple(a.map_leaves(each, move) for each in call.args)
         return replace(call, args=args, kwargs=kwargs or None)
 
-    methods = (replace(each, body=map_calls(each.body, change)) for each in blueprint.stored.methods)
+    methods = (
+        replace(each, body=map_calls(each.body, change)) for each in blueprint.stored.methods
+    )
     return replace(blueprint.stored, methods=tuple(methods))
 
 

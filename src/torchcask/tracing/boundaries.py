@@ -138,7 +138,9 @@ def send(recorder: Recorder, value: Any, lent: list[KnownContainer] | None = Non
     if tree.kind == "list":
         written = a.List(items)
     elif tree.kind == "dict":
-        written = a.Dict(tuple(part for pair in zip(tree.keys, items, strict=True) for part in pair))
+        written = a.Dict(
+            tuple(part for pair in zip(tree.keys, items, strict=True) for part in pair)
+        )
     else:
         written = frame.emit(m.BUILD, items, tree=tree)
     if lent is None or isinstance(value, tuple):
@@ -156,7 +158,9 @@ def _send_object(recorder: Recorder, value: object) -> str:
     changes = _changes(recorder, known.state if known else None, state)
     if known is None or changes or known.state.layout != state.layout:
         pairs = [(a.Text(key), recorder.argument(field)) for key, field in changes.items()]
-        removed = [a.Text(key) for key in known.state.fields if key not in state.fields] if known else []
+        removed = (
+            [a.Text(key) for key in known.state.fields if key not in state.fields] if known else []
+        )
         fields = a.Dict(tuple(part for pair in pairs for part in pair))
         frame.emit(m.UPDATE, (name, a.Text(state.layout), fields, a.List(tuple(removed))))
         frame.scope.guarded = {each for each in frame.scope.guarded if each[0] != name}

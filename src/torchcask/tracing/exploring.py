@@ -19,6 +19,7 @@ from torchcask.tracing.usages import Observation, describe_usage
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _AUTOCASTS = (torch.bfloat16, torch.float16)
+_MOST_PAIRS = 12
 _MOST_NUMBERS = 8  # of an example, that are tried with other values
 _OTHER_NUMBERS = {int: (2, 3), float: (0.5, 0.25)}
 
@@ -30,6 +31,7 @@ class Explorer:
         self._learner = learner
         self._case = Case(example, freedom)
         self._free: list[Size] = []
+        self._fixed: list[Size] = []  # while all other sizes stay as they are
         self._free_numbers: dict[int, Any] = {}  # another value for each, by its index
         self._observations: list[Observation] = []
         self._probes: list[Case] = []  # of other sizes, that hold
@@ -73,6 +75,7 @@ class Explorer:
             )
         for size in self._case.freedom.sizes():
             self._explore_size(size)
+        self._explore_pairs()
         self._explore_together()
         self._explore_numbers()
         self._explore_order()
@@ -100,12 +103,22 @@ class Explorer:
         elif size.parts():
             for part in size.parts():
                 self._explore_size(part)
-        elif size.must_be_free and lessons:
+        elif not size.must_be_free:
+            self._fixed.append(size)
+        elif lessons:
             error = lessons[-1].error
             raise UnsupportedError(
                 f"`dynamic_shapes` leaves the size {size.name or size.value} free, and the model "
                 f"does not: {error and brief(error)}. Make it static, or Dim.AUTO."
             )
+
+    def _explore_pairs(self) -> None:
+        """Two sizes may be free only together, as the lengths of a cache and of its mask are."""
+        pairs = itertools.combinations(self._fixed, 2)
+        apart = (pair for pair in pairs if _tensors_of(pair[0]).isdisjoint(_tensors_of(pair[1])))
+        for pair in itertools.islice(apart, _MOST_PAIRS):
+            if self._probe([(size, size.value + 1) for size in pair]).holds:
+                self._free += [size for size in pair if size not in self._free]
 
     def _explore_together(self) -> None:
         """A model may treat two sizes of 1 otherwise than each alone, as `squeeze()` does."""
@@ -140,7 +153,11 @@ class Explorer:
         others = tuple(probe.example for probe in self._probes)
         for earlier in ((case.example,) * 2, (*others, case.example, *others[::-1])):
             lesson = self._learner.learn(case._replace(earlier=earlier, is_made_up=True))
-            if lesson.verdict is Verdict.UNSUPPORTED and lesson.error and earlier[0] is case.example:
+            if (
+                lesson.verdict is Verdict.UNSUPPORTED
+                and lesson.error
+                and earlier[0] is case.example
+            ):
                 raise lesson.error
 
     def explore_training(self, in_eval: frozenset[str] = frozenset()) -> None:
@@ -197,7 +214,9 @@ class Explorer:
     def usage(self) -> Usage:
         example = self._case.example
         arguments = example.by_name(self._learner.inventory.root)
-        return describe_usage(example, arguments, self._free, self._free_numbers, self._observations)
+        return describe_usage(
+            example, arguments, self._free, self._free_numbers, self._observations
+        )
 
 
 @contextlib.contextmanager
@@ -209,6 +228,10 @@ def _skipping_failures() -> Iterator[None]:
         raise
     except Untraceable:
         pass
+
+
+def _tensors_of(size: Size) -> set[int]:
+    return {axis.tensor for axis in size.axes}
 
 
 def _with_number(example: Example, index: int, number: Any) -> Example:

@@ -62,7 +62,9 @@ class Inventory:
         for place in self.places:
             self.paths.setdefault(id(place.module), place.path)
             if place.parent is not None:
-                self.parents[id(place.module)].append((self.places[place.parent].module, place.name))
+                self.parents[id(place.module)].append(
+                    (self.places[place.parent].module, place.name)
+                )
         self.modules = list({id(place.module): place.module for place in self.places}.values())
         self.rules.traced.update(id(each) for each in self.modules if not _brings_code(each))
 

@@ -103,7 +103,7 @@ class Learner:
             shapes = [list(each.shape) for each in case.example.tensors()]
             raise WrongResult(
                 f"{case.example.target.path} does something that a trace cannot follow, as in "
-                f"NumPy or with state in Python: for inputs of the shapes {shapes!r:.200}, {fault}.",
+                f"NumPy or with state in Python. For inputs of shapes {shapes!r:.200}, {fault}.",
                 self.inventory.root,
             )
 

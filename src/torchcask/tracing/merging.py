@@ -9,15 +9,15 @@ from torchcask.schema.arguments import value_names
 
 # These have no effect but their result.
 _PURE = frozenset((
-    m.SUBMODULE, m.MEMBER, m.CHILDREN, m.CLASS_NAME, m.IS_HOOKED, m.VALUE, m.BUILD, m.SPLIT, m.FIELD,
-    "Tensor.size", "Tensor.numel", "Tensor.stride", "torch.finfo", "torch.iinfo",
+    m.SUBMODULE, m.MEMBER, m.CHILDREN, m.CLASS_NAME, m.IS_HOOKED, m.VALUE, m.BUILD, m.SPLIT,
+    m.FIELD, "Tensor.size", "Tensor.numel", "Tensor.stride", "torch.finfo", "torch.iinfo",
 ))  # fmt: skip
 # A value may fit several patterns. Those that fewer values fit are tried first.
 _GENERALITY = {"int": 1, "dtype": 1, "device": 1, "container": 1, "float": 2}
 
 
 class ConflictError(Exception):
-    """Two traces differ although every guard held alike: the model saw something that we did not."""
+    """Two traces differ although their guards agree: the model saw something that we did not."""
 
 
 def merge(old: m.Block, new: m.Block) -> m.Block:
@@ -29,7 +29,11 @@ def merge(old: m.Block, new: m.Block) -> m.Block:
         if isinstance(known, m.Call) and isinstance(found, m.Call):
             steps.append(_merge_calls(known, found))
             continue
-        if isinstance(known, m.Call) or not isinstance(found, m.Guard) or known.value != found.value:
+        if (
+            isinstance(known, m.Call)
+            or not isinstance(found, m.Guard)
+            or known.value != found.value
+        ):
             raise ConflictError
         if isinstance(known, m.Guard):
             if known.pattern == found.pattern:

@@ -31,7 +31,7 @@ _UNRECORDED = frozenset((
     "_record_function_exit", "_record_function_exit._RecordFunction",
 ))  # fmt: skip
 _CONVERSIONS = {"__bool__": bool, "__float__": float, "__index__": int, "__int__": int}
-_ITEMS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
+_ITEMS: dict[str, Any] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
 _READS_DATA = ("__contains__", "allclose", "equal", "is_nonzero", "item", "tolist")
 _RANKS = ("dim", "ndim", "ndimension")
 _CONCERNS = {"is_contiguous": "strides", "stride": "strides", "requires_grad": "grad"}
@@ -100,7 +100,9 @@ def _stored_name(recorder: Recorder, func: Any, args: Sequence[Any], kwargs: Any
     if name in _ITEMS:
         return f"python.{name.strip('_')}"
     if isinstance(func, torch._ops.OpOverloadPacket):
-        overload = torch._C._jit_resolve_packet(func._qualified_op_name, *plain(args), **plain(kwargs))  # type: ignore[attr-defined]
+        overload = torch._C._jit_resolve_packet(
+            func._qualified_op_name, *plain(args), **plain(kwargs)
+        )
         func = getattr(func, overload)
     if isinstance(func, torch._ops.OpOverload):
         stored = encode_operator(func)

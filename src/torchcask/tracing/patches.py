@@ -194,8 +194,13 @@ def _autocast_query(original: Function) -> Function:
 
 def _autocast_init(original: Function) -> Function:
     def initialize(
-        context: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any
-    ) -> None:  # fmt: skip
+        context: Any,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
         recorder = ACTIVE.recorder
         with recorder.pausing() if recorder else contextlib.nullcontext():
             original(context, device_type, plain(dtype), enabled, *args, **kwargs)

@@ -20,7 +20,7 @@ from torchcask.values.arguments import encode_argument
 
 _BINARY = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
 _COMPARISONS = "eq ge gt le lt ne"
-_UNARY = {
+_UNARY: dict[str, Callable[[Any], Any]] = {
     "abs": abs, "neg": operator.neg, "pos": operator.pos, "ceil": math.ceil, "floor": math.floor,
     "trunc": math.trunc,
 }  # fmt: skip
@@ -121,7 +121,7 @@ class _Number(Proxy):
         return _Node(self)
 
     def __bool__(self) -> bool:
-        return bool(fix(self) if isinstance(self, BoolProxy) else self != 0)
+        return bool(fix(self) if isinstance(self, BoolProxy) else operator.ne(self, 0))
 
     def __int__(self) -> int:
         return int(fix(self))
@@ -185,21 +185,21 @@ def _posing_as(cls: type) -> Any:
     return property(lambda _: cls)
 
 
-class IntProxy(_Number, torch.SymInt):  # type: ignore[misc]
+class IntProxy(_Number, torch.SymInt):
     __class__ = _posing_as(int)
 
     def __index__(self) -> int:
         return int(fix(self))
 
 
-class FloatProxy(_Number, torch.SymFloat):  # type: ignore[misc]
+class FloatProxy(_Number, torch.SymFloat):
     __class__ = _posing_as(float)
 
     def is_integer(self) -> Any:
         return self == math.floor(self)
 
 
-class BoolProxy(_Number, torch.SymBool):  # type: ignore[misc]
+class BoolProxy(_Number, torch.SymBool):
     """Only for what depends on data. Any other truth value is guarded at once."""
 
     __class__ = _posing_as(bool)

@@ -245,7 +245,10 @@ class Recorder:
 
     def _constant(self, tensor: torch.Tensor) -> str:
         """A tensor that came from no recorded call, such as a global or one from NumPy."""
-        if tensor.layout == torch.strided and tensor.untyped_storage()._cdata in self.input_storages:
+        if (
+            tensor.layout == torch.strided
+            and tensor.untyped_storage()._cdata in self.input_storages
+        ):
             self.refuse("makes a tensor from an input by a call that cannot be recorded")
         copy = tensor.detach().clone()
         dense = copy.to_dense().cpu().resolve_conj().contiguous()

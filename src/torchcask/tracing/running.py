@@ -126,7 +126,12 @@ def run_traced(inventory: Inventory, case: Case, python_seed: int | None = None)
             random.seed(python_seed)
             np.random.seed(python_seed)
         recorder = Recorder(inventory)
-        with as_in_export(), patched(inventory), RecordingMode(), replaced(ACTIVE, "recorder", recorder):
+        with (
+            as_in_export(),
+            patched(inventory),
+            RecordingMode(),
+            replaced(ACTIVE, "recorder", recorder),
+        ):
             try:
                 for example in examples:
                     _trace_call(recorder, example, case.freedom)

@@ -21,7 +21,9 @@ from torchcask.runtime.sharing import is_plain, shared_copies
 
 _MISSING = object()
 _DEEPEST = 4  # objects in objects, below a module
-_AUGMENTED = re.compile(r"__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|.shift)|setitem)__")
+_AUGMENTED = re.compile(
+    r"__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|.shift)|setitem)__"
+)
 # A wrong index stops the kernel of one of these, after which an accelerator is lost to the process.
 _INDEXING = re.compile(
     "embedding|gather|scatter|index|take|etitem|one_hot|entropy|nll_loss|multinomial|_assert|put"
@@ -106,7 +108,6 @@ def _contents(container: Any) -> list[Any]:
     return list(container)
 
 
-@functools.cache
 def _holds_model_state(cls: type) -> bool:
     """Python's own objects, such as loggers and queues, may be in use on other threads."""
     is_pythons = cls.__module__.partition(".")[0] in sys.stdlib_module_names

@@ -65,11 +65,15 @@ def _declared(request: Request, key: str, arguments: list[dict[str, Any]]) -> An
     if declared is not None and request.methods is not None:
         keys = {"forward", *request.methods}
         if not isinstance(declared, dict) or not declared.keys() <= keys:
-            raise UsageError(f"with `methods`, `dynamic_shapes` is a dict by {listed(sorted(keys))}.")
+            raise UsageError(
+                f"with `methods`, `dynamic_shapes` is a dict by {listed(sorted(keys))}."
+            )
         declared = declared.get(key)
     unknown = set(declared).difference(*arguments) if isinstance(declared, dict) else ()
     if unknown:
-        raise UsageError(f"`dynamic_shapes` has {listed(unknown)}, which no example has. Correct it.")
+        raise UsageError(
+            f"`dynamic_shapes` has {listed(unknown)}, which no example has. Correct it."
+        )
     return declared
 
 
@@ -133,7 +137,11 @@ def _cast_like_weights(
 
     def follow(values: Sequence[m.Value]) -> tuple[m.Value, ...]:
         return tuple(
-            replace(each, dtype=dtypes.get(each.dtype, each.dtype), device=devices.get(each.device, each.device))
+            replace(
+                each,
+                dtype=dtypes.get(each.dtype, each.dtype),
+                device=devices.get(each.device, each.device),
+            )
             if each.kind == "tensor"
             else each
             for each in values
@@ -163,8 +171,8 @@ def _encode(
                 raise UnsupportedError(f"{error} {_WAYS_OUT}") from error.__cause__
     if problem:
         warnings.warn(
-            f"the model is saved for eval mode alone, and its train() will raise. In training mode, "
-            f"{problem}",
+            f"the model is saved for eval mode alone, and its train() will raise. In training "
+            f"mode, {problem}",
             CaskWarning,
             stacklevel=5,
         )
@@ -233,6 +241,6 @@ def _check_addressing(model: m.Model, weights: Sequence[Weight], table: TensorTa
     for function in functions:
         if addresses_storage(operator_behind(function)):
             raise UnsupportedError(
-                f"the model calls {function}, which can reach the whole storage of {listed(trimmed)}"
+                f"the model calls {function}, which can reach all the storage of {listed(trimmed)}"
                 ", of which only the bytes that weights see are stored. Clone those weights."
             )

@@ -164,8 +164,8 @@ def _by_name(declared: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def _misfit(what: str) -> UsageError:
     return UsageError(
-        f"`dynamic_shapes` does not fit {what} of the example. Write it as for torch.export.export, "
-        "such as {'x': {0: torch.export.Dim('batch')}}."
+        f"`dynamic_shapes` does not fit {what} of the example. Write it as for "
+        "torch.export.export, such as {'x': {0: torch.export.Dim('batch')}}."
     )
 
 
@@ -214,7 +214,9 @@ def size_names(example: Example, free: Sequence[Size]) -> dict[Axis, str]:
                 continue
             if word not in chosen:
                 numbered = (f"{word}_{number}" for number in itertools.count(2))
-                chosen[word] = next(each for each in itertools.chain([word], numbered) if each not in taken)
+                chosen[word] = next(
+                    each for each in itertools.chain([word], numbered) if each not in taken
+                )
                 taken.add(chosen[word])
             names[axis] = chosen[word]
     return names

@@ -14,10 +14,11 @@ _BARE_MESSAGE = "protobuf"  # the layout in which the whole file is one message
 
 
 def encode_records(contents: Contents, layout: str) -> dict[str, bytes | None]:
-    if contents.state is not None:
+    is_model = any(entry.kind == "model" for entry in contents.manifest.programs)
+    if contents.state is not None or is_model:
         raise UnsupportedError(
-            "protobuf holds programs, and not a tree of state. Use the layout 'cask' or 'zip', "
-            "with the encoding 'json'."
+            f"protobuf holds programs, and not a {'model' if is_model else 'tree of state'}. Use "
+            "the layout 'cask' or 'zip', with the encoding 'json'."
         )
     sections = {name + _SUFFIX: data for name, data in models.encode_sections(contents).items()}
     if layout == _BARE_MESSAGE:
