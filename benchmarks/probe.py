@@ -39,10 +39,11 @@ def safetensors(path, device="cpu"):
     return load_file(path, device=device, backend="pread")
 
 
-def safetensors_mapped(path):
+def safetensors_mapped(path, device="cpu"):
     from safetensors.torch import load_file
 
-    return touched(load_file(path))
+    tensors = load_file(path, device=device)
+    return touched(tensors) if device == "cpu" else tensors
 
 
 def touched(tensors):
@@ -78,6 +79,8 @@ def limit(path):
 WAYS = {
     "load": (".cask", cask),
     "mapped": (".cask", lambda path: cask(path, mmap=True)),
+    "model": (".model.cask", cask),
+    "model_mapped": (".model.cask", lambda path: cask(path, mmap=True)),
     "exported": (".cask", exported),
     "limit": (".cask", limit),
     "safetensors": (".safetensors", safetensors),
@@ -92,6 +95,8 @@ WAYS = {
     "pickle_mapped": (".state.pt", lambda path: touched(torch.load(path, mmap=True))),
     "safetensors_mapped": (".safetensors", safetensors_mapped),
     "cuda": (".cask", lambda path: cask(path, device="cuda")),
+    "model_cuda": (".model.cask", lambda path: cask(path, device="cuda")),
+    "safetensors_mapped_cuda": (".safetensors", lambda path: safetensors_mapped(path, "cuda")),
     "safetensors_cuda": (".safetensors", lambda path: safetensors(path, "cuda")),
 }
 

@@ -62,6 +62,17 @@ def sections(results):
         ratio("pt2 --call", "mapped --call", "torch ÷ mapped"),
         ratio("load --call", "safetensors", "`load` ÷ safetensors"),
     ]  # fmt: skip
+    yield "Models", MODELS, [
+        ms("model --call", "`load`"),
+        ratio("model --call", "load --call", "÷ the exported program's"),
+        ms("model_mapped --call", "`load(mmap=True)`"),
+        ratio("model_mapped --call", "mapped --call", "mapped ÷ the exported program's"),
+        ms("model_call", "a call"),
+        ratio("model_call", "original_call", "÷ the eager model's"),
+        ratio("model_call", "original_call", "peak tensor memory ÷ the eager model's", peak),
+        ms("model_save", "`save(example=...)`"),
+        ratio("model_save", "export", "÷ one `torch.export.export`"),
+    ]  # fmt: skip
     yield "Time to the first result", MODELS, [
         ms("pt2 --call", "torch", first_result),
         ms("load --call", "`load`", first_result),
@@ -158,9 +169,11 @@ def sections(results):
         ]  # fmt: skip
     if "cuda" in results["gpt2"]["samples"]:
         yield "Loading to CUDA", [*MODELS, "bytes_3g"], [
-            ms("safetensors_cuda", "safetensors, weights only"),
+            ms("safetensors_mapped_cuda", "safetensors, default"),
+            ms("safetensors_cuda", "safetensors, `pread`"),
             ms("cuda", "`load`"),
-            ratio("cuda", "safetensors_cuda", "`load` ÷ safetensors"),
+            ratio("cuda", "safetensors_mapped_cuda", "`load` ÷ safetensors, default"),
+            ratio("cuda", "safetensors_cuda", "`load` ÷ safetensors, `pread`"),
         ]  # fmt: skip
 
 

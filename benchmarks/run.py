@@ -23,6 +23,7 @@ from benchmarks.subjects import MODELS, STATE_DICTS, SYNTHETIC, TRACED
 
 # Each is a way of `probe`, with its flags.
 QUICK = ("load --call", "mapped --call", "safetensors", "limit")
+MODEL = ("model --call", "model_mapped --call")
 COLD = ("load --cold", "mapped --cold", "safetensors --cold", "limit --cold")
 SLOW = ("pt2 --call", "pt2_exported", "exported")
 STATE = ("state", "state_mapped", "pickle", "pickle_mapped", "safetensors_mapped")
@@ -44,14 +45,15 @@ def python(*args, source=None):
 
 
 def ways_of(name):
-    ways = [*QUICK, *COLD, *SLOW] if name in MODELS else ["load"]
+    ways = [*QUICK, *MODEL, *COLD, *SLOW] if name in MODELS else ["load"]
     ways += ["script", "shaped", "jit"] * (name in TRACED)
     ways += [*STATE, "safetensors"] * (name in STATE_DICTS)
     if name == "bytes_3g":
         ways = [way + flags for flags in STATES for way in ("load", "limit")]
     ways += list(COMMANDS) * (name == "smollm2")
     if torch.cuda.is_available() and (name in MODELS or name == "bytes_3g"):
-        ways += ["cuda", "safetensors_cuda"]
+        ways += ["cuda", "safetensors_cuda", "safetensors_mapped_cuda"]
+        ways += ["model_cuda"] * (name in MODELS)
     return ways
 
 

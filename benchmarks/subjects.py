@@ -92,10 +92,10 @@ def saves(ep, stem, with_pt2):
     return found
 
 
-def best_saves(ways, stem):
+def best_saves(ways, stem, rounds=5):
     """The best of several each, taking turns. Each writes a new file."""
     runs = {way: [] for way in ways}
-    for _ in range(5):
+    for _ in range(rounds):
         for way, (suffix, save) in ways.items():
             if os.path.exists(stem + suffix):
                 os.remove(stem + suffix)
@@ -145,12 +145,24 @@ def calls(modules, kwargs):
     }
 
 
+def model_saves(eager, kwargs, stem):
+    """The export is torch's quickest: with fixed sizes, and in a process that has exported."""
+    ways = {
+        "model_save": (".model.cask", lambda path: torchcask.save(eager, path, example=kwargs)),
+        "export": (".none", lambda _: torch.export.export(eager, (), kwargs)),
+    }
+    return best_saves(ways, stem, rounds=3)
+
+
 def real(name, stem):
     from tests.cases import models
 
     ep, examples, eager = models.MODELS[name]()
     found = saves(ep, stem, with_pt2=True)
+    found |= model_saves(eager, examples[0][1], stem)
     kwargs = examples[-1][1]  # batch 1, and the shortest input
+    model = torchcask.load(stem + ".model.cask")
+    found |= calls({"model_call": model, "original_call": eager}, kwargs)
     found |= calls(
         {"call": torchcask.load(stem + ".cask"), "eager_call": eager, "pt2_call": ep.module()},
         kwargs,

@@ -58,6 +58,7 @@ def _name_parameters(function: types.FunctionType, method: m.Method) -> None:
     code = function.__code__
     variables = tuple(names.get(name, name) for name in code.co_varnames)
     function.__code__ = code.replace(co_varnames=variables, co_name=method.name)
+    function.__module__ = __name__
     function.__name__ = method.name
     function.__qualname__ = method.name
     optional = [each for each in method.parameters if each.default]
@@ -71,7 +72,8 @@ def _name_parameters(function: types.FunctionType, method: m.Method) -> None:
 
 class _Writer:
     def __init__(self, method: m.Method, library: Library) -> None:
-        self.globals: dict[str, Any] = {"__name__": __name__}
+        # Without `__name__`: the compiler would look for the other globals in the module so named.
+        self.globals: dict[str, Any] = {}
         self._method = method
         self._library = library
         self._lines: list[str] = []

@@ -103,17 +103,20 @@ class Assembler:
         kept_modes = self._kept_modes.get(id(module), ())
         methods = tuple(map(findings.finished, findings.methods.get(id(module), {}).values()))
         names = {method.name for method in methods}
+        is_traced = self._inventory.is_traced(module)
         if blueprint:
             old = self._loaded[blueprint]
+            if is_traced:  # The old code would leave out the module's hooks.
+                names.add("forward")
             return replace(
                 old,
                 methods=(*(each for each in old.methods if each.name not in names), *methods),
                 baked=tuple(sorted(baked.union(old.baked) - names)) if methods else old.baked,
+                inherits_forward=old.inherits_forward and not is_traced,
                 untrainable=untrainable or old.untrainable,
             )
-        is_traced = self._inventory.is_traced(module)
         is_root = module is self._inventory.root
-        if cls is base and not (methods or kept_modes or (untrainable and is_root)):
+        if cls is base and not (is_traced or kept_modes or (untrainable and is_root)):
             return m.Class(LAYER_NAMES[base])
         return m.Class(
             base=LAYER_NAMES[base],

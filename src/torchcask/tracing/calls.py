@@ -12,8 +12,9 @@ from torchcask.tracing import signatures
 from torchcask.tracing.boundaries import hand_back, receive, send, take_back
 from torchcask.tracing.containers import tensors_in
 from torchcask.tracing.frames import Frame, KnownContainer, Mark
+from torchcask.tracing.inventory import blueprint_of
 from torchcask.tracing.recorder import Recorder, Traced
-from torchcask.tracing.sandbox import python_generators
+from torchcask.tracing.sandbox import as_in_export, python_generators
 
 
 def call_module(
@@ -62,7 +63,7 @@ def run_method(
     inventory = recorder.inventory
     caller = recorder.frame
     with recorder.pausing():
-        if is_hooked(module) or (name != "forward" and not hasattr(module, "_torchcask")):
+        if is_hooked(module) or (name != "forward" and not blueprint_of(module)):
             inventory.rules.traced.add(id(module))
         if id(module) in inventory.rules.inlined and caller.caller:
             # Only a caller that is traced can take its code.
@@ -71,7 +72,9 @@ def run_method(
     recorder.frame = frame
     try:
         if frame.is_traced:
-            return _record(recorder, name, run, args, kwargs, check)
+            rules = inventory.rules
+            with as_in_export(id(module) not in rules.untold or id(module) in rules.told):
+                return _record(recorder, name, run, args, kwargs, check)
         result = run(*args, **kwargs)
         for tensor in tensors_in(result):
             if recorder.marks.find(tensor) is None:

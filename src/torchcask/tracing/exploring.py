@@ -87,6 +87,7 @@ class Explorer:
         lesson = self._learner.learn(case)
         if lesson.holds and lesson.outcome:
             self._probes.append(case)
+            self._is_stateful |= lesson.outcome.changes_attributes
             self._observations.append(Observation.of(case.example, lesson.outcome.result))
             if lesson.verdict is Verdict.LEARNED:
                 self._distinct.append(case)

@@ -67,6 +67,7 @@ def record_operator(recorder: Recorder, name: str, args: Sequence[Any]) -> Any:
             blocks = (_block(recorder, test, carried)[0], _block(recorder, body, carried)[0])
             value = recorder.frame.emit(m.WHILE_LOOP, arguments, blocks=blocks)
             return _finish(recorder, value, higher_order.while_loop(test, body, carried, ()))
+        recorder.inventory.rules.untold.add(id(recorder.frame.module))
         recorder.refuse(f"calls `{name}`, which only a program from torch.export.export can hold")
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from torchcask.modules.records import State
+from torchcask.runtime.sharing import is_plain
 from torchcask.schema import model as m
 from torchcask.schema.arguments import Argument
 from torchcask.schema.program import Tree
@@ -62,6 +63,19 @@ class Marks:
         else:
             self._entries[id(value)] = (lambda: value, mark)
         return mark
+
+    def shares_memory_with_data(self, tensor: torch.Tensor) -> bool:
+        """Whether it is an alias of a computed tensor, as `torch.Tensor(x)` is."""
+        if not is_plain(tensor):
+            return False
+        storage = tensor.untyped_storage()._cdata
+        computed = (reference() for reference, mark in self._entries.values() if mark.frame)
+        return any(
+            is_plain(each)
+            and torch._C._has_storage(each)
+            and each.untyped_storage()._cdata == storage
+            for each in computed
+        )
 
     def identity(self, value: Any) -> object:
         """What stays the same while a list, a dict or an object holds this value."""

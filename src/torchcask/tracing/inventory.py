@@ -44,6 +44,10 @@ class Rules:
         self.without_signature: set[int] = set()
         # The attributes that carry values from one module, or one call, to the next.
         self.state: set[Attribute] = set()
+        # Of those that are not told of the trace, as they would turn to operators that a file may
+        # not call; and of those among them that cannot be traced so.
+        self.untold: set[int] = set()
+        self.told: set[int] = set()
         # The methods whose results depend on the order of a dict that they are given.
         self.ordered_dicts: set[str] = set()
 

@@ -17,7 +17,8 @@ from torchcask.tracing.comparing import difference
 from torchcask.tracing.findings import Findings, ModuleConflictError
 from torchcask.tracing.inventory import Inventory
 from torchcask.tracing.recorder import Trace, Untraceable
-from torchcask.tracing.running import Case, Outcome, as_in_export, brief, run_case, run_traced
+from torchcask.tracing.running import Case, Outcome, brief, run_case, run_traced
+from torchcask.tracing.sandbox import as_in_export
 
 # How often a model that draws from Python's or NumPy's generator must trace alike in eval mode.
 _PYTHON_SEEDS = 32
@@ -63,25 +64,28 @@ class Learner:
         except Exception as error:
             return Lesson(Verdict.REJECTED, error=error)
         before = self.findings
-        verdict = Verdict.KNOWN
         found = self._run_loaded(case)
         # A size that the model uses as a plain number would need code for each of its values.
         is_fixed = isinstance(found, Miss) and found.is_fixed_size and case.is_made_up
-        if not isinstance(found, Outcome) and not is_fixed:
+        # Where the results differ, a trace may yet show the reason.
+        is_right = isinstance(found, Outcome) and not difference(found.values, expected.values)
+        if is_right:
+            return Lesson(Verdict.KNOWN, expected)
+        if not is_fixed:
             try:
                 self.trace(case)
             except WrongResult:
                 raise
             except Untraceable as error:
                 return Lesson(Verdict.UNSUPPORTED, expected, error)
-            verdict = Verdict.LEARNED
             found = self._run_loaded(case)
         if not isinstance(found, Outcome):
             self.findings = before
             fault = f"the stored code fails where the model does not ({brief(found)})"
             return Lesson(Verdict.UNSUPPORTED, expected, Untraceable(fault, self.inventory.root))
         self._compare(case, found, expected)
-        return Lesson(verdict, expected)
+        is_new = self.findings.methods != before.methods
+        return Lesson(Verdict.LEARNED if is_new else Verdict.KNOWN, expected)
 
     def learn_order(self, case: Case) -> None:
         """For a case whose dicts have another order than the example's."""
@@ -124,12 +128,21 @@ class Learner:
                 "a reason that a trace cannot see, such as state in Python or NumPy.",
                 module,
             ) from None
+        # One call may read what only another writes.
+        carried = (self.findings.needed & self.findings.written) - self.inventory.rules.state
+        if carried:
+            self.inventory.rules.state |= carried
+            raise RestartError
 
     def _traced(self, case: Case, python_seed: int | None = None) -> Trace:
         rules = self.inventory.rules
         count = rules.count()
         try:
             return run_traced(self.inventory, case, python_seed)
+        except Untraceable as error:
+            if id(error.module) in rules.untold and not case.is_made_up:
+                rules.told.add(id(error.module))
+            raise
         finally:
             if rules.count() != count:
                 raise RestartError

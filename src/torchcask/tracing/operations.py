@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchcask.operators.functions import name_function
 from torchcask.operators.naming import encode_operator
+from torchcask.operators.policy import is_listed
 from torchcask.schema import model as m
 from torchcask.tracing import flow
 from torchcask.tracing.boundaries import alias
@@ -107,6 +108,8 @@ def _stored_name(recorder: Recorder, func: Any, args: Sequence[Any], kwargs: Any
     if isinstance(func, torch._ops.OpOverload):
         stored = encode_operator(func)
         recorder.trace.operators[stored.name] = stored
+        if not is_listed(stored.name):
+            recorder.inventory.rules.untold.add(id(recorder.frame.module))
         return stored.name
     function = name_function(func)
     if function is None:

@@ -268,7 +268,7 @@ def _apply(original: Any) -> Any:
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = recording()
         if recorder is None:
-            return original.__func__(cls, *args, **kwargs)
+            return original.__get__(None, cls)(*args, **kwargs)
         if cls is torch.utils.checkpoint.CheckpointFunction:  # It only trades time for memory.
             function, _, *inputs = args
             return function(*inputs)

@@ -82,7 +82,6 @@ class Recorder:
         self.is_paused = False
         self.failure: Untraceable | None = None  # kept, as torch's C++ may swallow it
         self.read_as: dict[int, tuple[nn.Module, str]] = {}  # how each submodule was last reached
-        self.input_storages: set[int] = set()
         self._owners: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)  # of tensors
         self._held: list[torch.Tensor] = []  # so that no other tensor gets the id of one of those
         for module in inventory.modules:
@@ -245,11 +244,8 @@ class Recorder:
 
     def _constant(self, tensor: torch.Tensor) -> str:
         """A tensor that came from no recorded call, such as a global or one from NumPy."""
-        if (
-            tensor.layout == torch.strided
-            and tensor.untyped_storage()._cdata in self.input_storages
-        ):
-            self.refuse("makes a tensor from an input by a call that cannot be recorded")
+        if self.marks.shares_memory_with_data(tensor):
+            self.refuse("makes a tensor from another by a call that cannot be recorded")
         copy = tensor.detach().clone()
         dense = copy.to_dense().cpu().resolve_conj().contiguous()
         digest = xxhash.xxh3_64(f"{copy.dtype}{copy.shape}{copy.device}{copy.layout}".encode())

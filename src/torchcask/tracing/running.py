@@ -21,7 +21,7 @@ from torchcask.tracing.operations import RecordingMode
 from torchcask.tracing.patches import patched
 from torchcask.tracing.proxies import input_number
 from torchcask.tracing.recorder import ACTIVE, Recorder, Trace, Untraceable
-from torchcask.tracing.sandbox import Snapshot, cast_cheaply, replaced, sandbox
+from torchcask.tracing.sandbox import Snapshot, as_in_export, cast_cheaply, replaced, sandbox
 from torchcask.tracing.sizes import Freedom
 from torchcask.values.sources import import_path
 
@@ -70,16 +70,6 @@ def _conditions(root: nn.Module, case: Case) -> Iterator[list[Example]]:
 
 def _cast(example: Example, dtype: torch.dtype) -> Example:
     return example.with_tensors(lambda each: each.to(dtype) if each.is_floating_point() else each)
-
-
-@contextlib.contextmanager
-def as_in_export() -> Iterator[None]:
-    """Libraries then leave out their checks of values, their caches and their shortcuts."""
-    with (
-        replaced(torch.compiler, "_is_compiling_flag", True),
-        replaced(torch.compiler, "_is_exporting_flag", True),
-    ):
-        yield
 
 
 def run_case(root: nn.Module, case: Case, is_loaded: bool = False) -> Outcome:
@@ -148,11 +138,7 @@ def _trace_call(recorder: Recorder, example: Example, freedom: Freedom) -> None:
     module = inventory.root.get_submodule(target.module)
     for tensor in example.tensors():
         recorder.marks.add(tensor, Mark(recorder.frame, is_data=True))
-        if tensor.layout == torch.strided:
-            recorder.input_storages.add(tensor.untyped_storage()._cdata)
     args, kwargs = map_outer((example.args, example.kwargs), input_number)
-    if freedom.is_declared:
-        inventory.rules.traced.add(id(module))
     run = target.find(inventory.root)
     if target.method == "forward":  # without the patch, which would open a second frame
         run = functools.partial(cast("Any", type(module).__call__).__wrapped__, module)
@@ -165,7 +151,8 @@ def _failure(inventory: Inventory, error: Exception) -> Untraceable:
     line = ""
     for frame, number in traceback.walk_tb(error.__traceback__):
         owner = frame.f_locals.get("self")
-        if id(owner) in inventory.paths and frame.f_globals["__name__"].split(".")[0] != "torch":
+        is_torchs = frame.f_globals.get("__name__", "").startswith("torch.")
+        if id(owner) in inventory.paths and not is_torchs:
             module = owner  # type: ignore[assignment]
             line = f", at {import_path(frame.f_code.co_filename)}:{number},"
     fault = f"fails while it is traced ({brief(error)})"

@@ -44,6 +44,16 @@ def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, before)
 
 
+@contextlib.contextmanager
+def as_in_export(is_so: bool = True) -> Iterator[None]:
+    """Libraries then leave out their checks of values, their caches and their shortcuts."""
+    with (
+        replaced(torch.compiler, "_is_compiling_flag", is_so),
+        replaced(torch.compiler, "_is_exporting_flag", is_so),
+    ):
+        yield
+
+
 def function_name(func: Any) -> str:
     """That of a property, for its getter."""
     name: str = getattr(func, "__name__", "")
@@ -187,7 +197,9 @@ def _same_random_numbers(devices: Sequence[torch.device]) -> Iterator[None]:
 
 def _is_dynamo_compiling() -> bool:
     """`torch.cond` would start the compiler, unless it believes that it is running in it."""
-    return bool(sys._getframe(1).f_globals["__name__"].startswith("torch._higher_order_ops."))
+    return bool(
+        sys._getframe(1).f_globals.get("__name__", "").startswith("torch._higher_order_ops.")
+    )
 
 
 @contextlib.contextmanager

@@ -56,6 +56,8 @@ def encode_model(root: nn.Module, request: Request) -> Contents:
     for key, examples in read_examples(root, request.example, request.methods).items():
         declared = _declared(request, key, [each.by_name(root) for each in examples])
         given += [_Given(each, Freedom(each, each.by_name(root), declared)) for each in examples]
+        if declared is not None:  # Its guards need code of the module's own.
+            inventory.rules.traced.add(id(root.get_submodule(examples[0].target.module)))
     return _encode(inventory, given, request.opset_version)
 
 
