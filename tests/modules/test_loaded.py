@@ -186,7 +186,7 @@ def test_a_load_imports_neither_sympy_nor_dynamo(pair, path):
     code = """
         import torch, torchcask
         torchcask.load(sys.argv[1]).train()(torch.ones(2, 3, 4)).sum().backward()
-        print([name for name in ("sympy", "torch._dynamo", "torchcask.tracing") if name in sys.modules])
+        print(list({"sympy", "torch._dynamo", "torchcask.tracing"} & sys.modules.keys()))
     """
     assert python(code, path) == "[]"
 

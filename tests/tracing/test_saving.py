@@ -309,7 +309,12 @@ def test_the_callers_lists_and_objects_change_as_with_the_original():
 
 def test_a_value_in_a_closure_makes_a_module_part_of_its_caller():
     inner = model(lambda self, x, combine: combine(self.head(x)), "Inner", head=linear())
-    eager = model(lambda self, x: self.inner(x, lambda y, z=x.sin(): y + z), inner=inner)
+
+    def forward(self, x):
+        wave = x.sin()
+        return self.inner(x, lambda y: y + wave)
+
+    eager = model(forward, inner=inner)
     loaded = through(eager, X)
     loaded.inner.head.register_forward_hook(lambda _, __, out: out * 0)
     assert torch.equal(loaded(X), X.sin())

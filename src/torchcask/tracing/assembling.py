@@ -23,7 +23,7 @@ from torchcask.tracing.attributes import DERIVED, is_setting
 from torchcask.tracing.findings import Findings
 from torchcask.tracing.inventory import Attribute, Inventory, blueprint_of, class_of, layer_base
 from torchcask.tracing.merging import map_calls
-from torchcask.tracing.sandbox import sandbox
+from torchcask.tracing.sandbox import Sandbox
 from torchcask.values.arguments import encode_argument
 from torchcask.values.classes import name_of
 from torchcask.values.names import check_name, is_taken
@@ -253,7 +253,7 @@ def _kept_modes(inventory: Inventory) -> dict[int, tuple[m.KeptMode, ...]]:
     for module in inventory.modules:
         has_own = "train" in vars(module) or type(module).train is not nn.Module.train
         if has_own and not blueprint_of(module):
-            with sandbox(module, ()):
+            with Sandbox(module).run():
                 kept = [each for mode in (True, False) for each in _unchanged_by(module, mode)]
             found[id(module)] = tuple(kept)
     return found

@@ -41,6 +41,7 @@ def read(recorder: Recorder, module: nn.Module, name: str, value: Any) -> Any:
         _guard_items(recorder, module)
         return value
     if name == "training":
+        recorder.trace.mode_readers.add(id(recorder.frame.module))
         holder = recorder.module_name(module) or recorder.crossing(None)
         recorder.guard(recorder.lookup(m.MEMBER, holder, name), m.Pattern("truth", value))
         return value

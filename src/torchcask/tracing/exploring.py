@@ -24,19 +24,22 @@ _MOST_NUMBERS = 8  # of an example, that are tried with other values
 _OTHER_NUMBERS = {int: (2, 3), float: (0.5, 0.25)}
 
 
+# A size, and a value for it.
+Change = tuple[Size, int]
+
+
 class Explorer:
     """Explores around one example."""
 
     def __init__(self, learner: Learner, example: Example, freedom: Freedom) -> None:
         self._learner = learner
         self._case = Case(example, freedom)
-        self._free: list[Size] = []
+        self._free: list[Change] = []  # each with another value that it has taken
         self._fixed: list[Size] = []  # while all other sizes stay as they are
         self._free_numbers: dict[int, Any] = {}  # another value for each, by its index
         self._observations: list[Observation] = []
         self._probes: list[Case] = []  # of other sizes, that hold
         self._distinct: list[Case] = []  # those of them that needed code of their own
-        self._is_stateful = False
 
     def _concerns(self, what: str) -> bool:
         return what in self._learner.findings.concerns
@@ -44,91 +47,97 @@ class Explorer:
     def _made_up(self, example: Example) -> Case:
         return self._case._replace(example=example, is_made_up=True)
 
-    def _require(self, case: Case, lesson: Lesson) -> None:
-        error = lesson.error
-        if isinstance(error, Untraceable | CaskError):
-            raise error
-        if error:
-            raise UsageError(
-                f"{case.example.target.path} fails on the example ({brief(error)}). Give an "
-                "example that it takes: a tuple of positional arguments, or a dict of keyword ones."
-            ) from error
-
     def learn_example(self) -> None:
         lesson = self._learner.learn(self._case)
         if lesson.verdict is Verdict.REJECTED:  # It may call `torch.autograd.grad`.
             self._case = self._case._replace(has_gradients=True)
             lesson = self._learner.learn(self._case)
-        self._require(self._case, lesson)
+        _require(self._case, lesson)
         assert lesson.outcome
-        self._is_stateful = lesson.outcome.changes_attributes
         self._observations.append(Observation.of(self._case.example, lesson.outcome.result))
 
     def explore_eval(self) -> None:
-        redrawn = self._made_up(resized(self._case.example, ()))
-        lesson = self._learner.learn(redrawn)
-        if lesson.verdict in (Verdict.LEARNED, Verdict.UNSUPPORTED):
-            raise Untraceable(
-                f"{redrawn.example.target.path} runs other code for other values of its inputs, "
-                "as when it loops over what `nonzero` has found.",
-                self._learner.inventory.root,
-            )
-        for size in self._case.freedom.sizes():
-            self._explore_size(size)
-        self._explore_pairs()
-        self._explore_together()
+        self._find_free_sizes()
+        self._explore_edges()
+        if len(self._probes) == len(self._distinct):
+            self._explore_values()
         self._explore_numbers()
         self._explore_order()
-        if self._is_stateful:
+        if self._learner.is_stateful:
             self._explore_sequence(self._case)
 
-    def _probe(self, changes: Sequence[tuple[Size, int]]) -> Lesson:
+    def _probe(self, changes: Sequence[Change]) -> Lesson:
         case = self._made_up(resized(self._case.example, changes))
         lesson = self._learner.learn(case)
         if lesson.holds and lesson.outcome:
             self._probes.append(case)
-            self._is_stateful |= lesson.outcome.changes_attributes
             self._observations.append(Observation.of(case.example, lesson.outcome.result))
             if lesson.verdict is Verdict.LEARNED:
                 self._distinct.append(case)
         return lesson
 
+    def _find_free_sizes(self) -> None:
+        sizes = [size for size in self._case.freedom.sizes() if size.other_values()]
+        all_far = [(size, size.other_values()[0]) for size in sizes]
+        if len(sizes) > 1 and self._probe(all_far).holds:
+            self._free = all_far
+            return
+        for size in reversed(sizes):  # The batch comes last, when an image is small already.
+            self._explore_size(size)
+        self._explore_pairs()
+        self._free.sort(key=lambda change: min(change[0].axes))
+
     def _explore_size(self, size: Size) -> None:
-        lessons: list[Lesson] = []
+        error = None
         for value in size.other_values():
-            is_neighbour = value == size.value + 1 and value > 2
-            if not (is_neighbour and lessons and lessons[-1].holds and not self._concerns("size")):
-                lessons.append(self._probe([(size, value)]))
-        if any(lesson.holds for lesson in lessons):
-            self._free.append(size)
-        elif size.parts():
-            for part in size.parts():
-                self._explore_size(part)
-        elif not size.must_be_free:
-            self._fixed.append(size)
-        elif lessons:
-            error = lessons[-1].error
+            lesson = self._probe([*self._free, (size, value)])
+            if lesson.holds:
+                self._free.append((size, value))
+                return
+            error = error or lesson.error
+        for part in size.parts():
+            self._explore_size(part)
+        if size.must_be_free and not size.parts():
             raise UnsupportedError(
                 f"`dynamic_shapes` leaves the size {size.name or size.value} free, and the model "
                 f"does not: {error and brief(error)}. Make it static, or Dim.AUTO."
             )
+        self._fixed += [] if size.parts() else [size]
 
     def _explore_pairs(self) -> None:
         """Two sizes may be free only together, as the lengths of a cache and of its mask are."""
         pairs = itertools.combinations(self._fixed, 2)
         apart = (pair for pair in pairs if _tensors_of(pair[0]).isdisjoint(_tensors_of(pair[1])))
         for pair in itertools.islice(apart, _MOST_PAIRS):
-            if self._probe([(size, size.value + 1) for size in pair]).holds:
-                self._free += [size for size in pair if size not in self._free]
+            changes = [(size, size.value + 1) for size in pair]
+            if self._probe(changes).holds:
+                self._free += [change for change in changes if change not in self._free]
 
-    def _explore_together(self) -> None:
-        """A model may treat two sizes of 1 otherwise than each alone, as `squeeze()` does."""
-        if self._distinct and len(self._free) > 1:
-            self._probe([(size, 1) for size in self._free])
-            self._probe([(size, size.other_values()[-1]) for size in self._free])
-            for one, other in itertools.permutations(self._free[:3], 2):
-                if other.value == 1:
-                    self._probe([(one, 1), (other, 2)])
+    def _explore_edges(self) -> None:
+        """Sizes of 1, together and alone, and odd ones: there a model most often branches."""
+        ones = [(size, size.nearest(1)) for size, _ in self._free]
+        if all(value == size.value for size, value in ones):
+            ones_hold = True
+        else:
+            ones_hold = self._probe(ones).verdict is Verdict.KNOWN
+        if ones_hold and not self._concerns("size"):
+            return
+        larger = [(size, size.value if size.value > 1 else value) for size, value in self._free]
+        edges = [[*larger, one] for one in ones if len(ones) > 1]
+        edges.append([(size, size.nearest(value + 1)) for size, value in larger])
+        for changes in edges:
+            if not self._learner.has_code(self._made_up(resized(self._case.example, changes))):
+                self._probe(changes)
+
+    def _explore_values(self) -> None:
+        """No probe has shown that the example's code also holds for other values."""
+        redrawn = self._made_up(resized(self._case.example, ()))
+        if self._learner.learn(redrawn).verdict in (Verdict.LEARNED, Verdict.UNSUPPORTED):
+            raise Untraceable(
+                f"{redrawn.example.target.path} runs other code for other values of its inputs, "
+                "as when it loops over what `nonzero` has found.",
+                self._learner.inventory.root,
+            )
 
     def _explore_numbers(self) -> None:
         example = self._case.example
@@ -150,7 +159,7 @@ class Explorer:
             self._learner.learn_order(self._made_up(reordered))
 
     def _explore_sequence(self, case: Case) -> None:
-        """The model keeps something between calls, such as a cache or a hidden state."""
+        """Each call may find what an earlier one has left."""
         others = tuple(probe.example for probe in self._probes)
         for earlier in ((case.example,) * 2, (*others, case.example, *others[::-1])):
             lesson = self._learner.learn(case._replace(earlier=earlier, is_made_up=True))
@@ -175,21 +184,33 @@ class Explorer:
             fault = f"the model fails on the example ({error and brief(error)})."
             raise Untraceable(fault, learner.inventory.root)
         case, lesson = first
-        self._require(case, lesson)
-        rest = [each for each in cases if each.example is not case.example and each.is_made_up]
-        for each in rest if self._concerns("size") or self._distinct else rest[:1]:
-            learner.learn(each)
-        if lesson.outcome and lesson.outcome.changes_attributes:
+        _require(case, lesson)
+        probes = [each for each in self._probes if each.example is not case.example]
+        for number, each in enumerate(self._distinct or probes[:1]):
+            each = each._replace(training=True, in_eval=in_eval)
+            if number == 0:
+                learner.learn(each)
+            else:
+                with _skipping_failures():
+                    learner.trace(each)
+        if self._learner.is_stateful:
             self._explore_sequence(case)
-        if lesson.verdict is Verdict.LEARNED and not in_eval:
-            for paths in self._mixed_modes():
-                learner.learn(case._replace(in_eval=paths, is_made_up=True))
+        for paths in () if in_eval else self._mixed_modes():
+            mixed = case._replace(in_eval=paths, is_made_up=True)
+            if not learner.has_code(mixed):
+                learner.learn(mixed)
 
     def _mixed_modes(self) -> Iterator[frozenset[str]]:
         """A module in one mode may give a submodule in the other what it has not yet seen."""
-        paths = [place.path for place in self._learner.inventory.places]
-        for parity in (0, 1):
-            yield frozenset(each for each in paths if (each.count(".") + bool(each)) % 2 == parity)
+        places = self._learner.inventory.places
+        readers = self._learner.findings.mode_readers
+        levels: list[int] = []  # for each place, how many of it and its ancestors read a mode
+        for place in places:
+            above = 0 if place.parent is None else levels[place.parent]
+            levels.append(above + (id(place.module) in readers))
+        for parity in (0, 1) if max(levels) > 1 else ():
+            pairs = zip(places, levels, strict=True)
+            yield frozenset(place.path for place, level in pairs if level % 2 == parity)
 
     def explore_conditions(self, modes: Sequence[bool]) -> None:
         """Traces the other sides of branches on dtypes, gradients and strides."""
@@ -215,9 +236,19 @@ class Explorer:
     def usage(self) -> Usage:
         example = self._case.example
         arguments = example.by_name(self._learner.inventory.root)
-        return describe_usage(
-            example, arguments, self._free, self._free_numbers, self._observations
-        )
+        free = [size for size, _ in self._free]
+        return describe_usage(example, arguments, free, self._free_numbers, self._observations)
+
+
+def _require(case: Case, lesson: Lesson) -> None:
+    error = lesson.error
+    if isinstance(error, Untraceable | CaskError):
+        raise error
+    if error:
+        raise UsageError(
+            f"{case.example.target.path} fails on the example ({brief(error)}). Give an example "
+            "that it takes: a tuple of positional arguments, or a dict of keyword ones."
+        ) from error
 
 
 @contextlib.contextmanager

@@ -32,6 +32,7 @@ class Findings:
         self.needed: frozenset[Attribute] = frozenset()
         self.written: frozenset[Attribute] = frozenset()
         self.concerns: frozenset[str] = frozenset()
+        self.mode_readers: frozenset[int] = frozenset()
         self.untrainable: dict[int, str] = {}  # with the reason
         # Alike modules have equal traces, and these caches give them one object for their code.
         self._merged: dict[tuple[int, bytes], Method] = {}
@@ -54,6 +55,7 @@ class Findings:
         new.needed = self.needed | trace.needed
         new.written = self.written | trace.written
         new.concerns = self.concerns | trace.concerns
+        new.mode_readers = self.mode_readers | trace.mode_readers
         return new
 
     def without_training(self, reasons: dict[int, str]) -> "Findings":

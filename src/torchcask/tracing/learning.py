@@ -18,7 +18,7 @@ from torchcask.tracing.findings import Findings, ModuleConflictError
 from torchcask.tracing.inventory import Inventory
 from torchcask.tracing.recorder import Trace, Untraceable
 from torchcask.tracing.running import Case, Outcome, brief, run_case, run_traced
-from torchcask.tracing.sandbox import as_in_export
+from torchcask.tracing.sandbox import Sandbox, as_in_export
 
 # How often a model that draws from Python's or NumPy's generator must trace alike in eval mode.
 _PYTHON_SEEDS = 32
@@ -54,13 +54,23 @@ class Learner:
         self.inventory = inventory
         self.findings = Findings()
         self._assembler = assembler
-        self._built: tuple[Findings, nn.Module] | None = None
+        self._original = Sandbox(inventory.root)
+        self._built: tuple[Findings, Sandbox] | None = None
         self._classes: dict[bytes, type[nn.Module]] = {}
+
+    @property
+    def is_stateful(self) -> bool:
+        """Whether the model keeps something between calls, such as a cache or a hidden state."""
+        return self._original.had_python_state or bool(self.findings.written)
+
+    def has_code(self, case: Case) -> bool:
+        """Whether the loaded model takes the case. Its result is not checked."""
+        return isinstance(self._run_loaded(case), Outcome)
 
     def learn(self, case: Case) -> Lesson:
         """Raises `WrongResult` if the stored model disagrees with the original."""
         try:
-            expected = run_case(self.inventory.root, case)
+            expected = run_case(self._original, case)
         except Exception as error:
             return Lesson(Verdict.REJECTED, error=error)
         before = self.findings
@@ -71,6 +81,8 @@ class Learner:
         is_right = isinstance(found, Outcome) and not difference(found.values, expected.values)
         if is_right:
             return Lesson(Verdict.KNOWN, expected)
+        if isinstance(found, Outcome) and case.is_made_up and self._is_erratic(case, expected):
+            return Lesson(Verdict.REJECTED)
         if not is_fixed:
             try:
                 self.trace(case)
@@ -87,6 +99,10 @@ class Learner:
         is_new = self.findings.methods != before.methods
         return Lesson(Verdict.LEARNED if is_new else Verdict.KNOWN, expected)
 
+    def _is_erratic(self, case: Case, first: Outcome) -> bool:
+        """Some of torch's kernels take sizes that do not fit, and return what memory held."""
+        return difference(run_case(self._original, case).values, first.values) is not None
+
     def learn_order(self, case: Case) -> None:
         """For a case whose dicts have another order than the example's."""
         ordered = self.inventory.rules.ordered_dicts
@@ -102,7 +118,7 @@ class Learner:
         if fault and expected.is_random:
             # On the route that a library takes for a trace, another kernel may draw the numbers.
             with as_in_export():
-                fault = difference(found.values, run_case(self.inventory.root, case).values)
+                fault = difference(found.values, run_case(self._original, case).values)
         if fault:
             shapes = [list(each.shape) for each in case.example.tensors()]
             raise WrongResult(
@@ -138,7 +154,7 @@ class Learner:
         rules = self.inventory.rules
         count = rules.count()
         try:
-            return run_traced(self.inventory, case, python_seed)
+            return run_traced(self._original, self.inventory, case, python_seed)
         except Untraceable as error:
             if id(error.module) in rules.untold and not case.is_made_up:
                 rules.told.add(id(error.module))
@@ -164,7 +180,7 @@ class Learner:
         except Exception as error:
             return error
 
-    def _loaded(self) -> nn.Module:
+    def _loaded(self) -> Sandbox:
         """What a load would give, on the original's own weights."""
         if self._built is None or self._built[0] is not self.findings:
             model, table, weights = self._assembler.assemble(self.findings)
@@ -176,5 +192,5 @@ class Learner:
                 if key not in self._classes:
                     self._classes[key] = Blueprint(replace(cls, untrainable=None), library).cls
                 classes.append(self._classes[key])
-            self._built = (self.findings, Tree(model, table, classes).finish(weights))
+            self._built = (self.findings, Sandbox(Tree(model, table, classes).finish(weights)))
         return self._built[1]

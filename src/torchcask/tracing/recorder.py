@@ -57,6 +57,7 @@ class Trace:
         self.written: set[Attribute] = set()
         # What else the code branched on: "size", "dtype", "grad" or "strides".
         self.concerns: set[str] = set()
+        self.mode_readers: set[int] = set()  # those whose code depends on a training flag
         self.uses_python_random: nn.Module | None = None  # the innermost that draws
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import nn
 
 from torchcask.modules.records import Record, state_of
 from torchcask.tracing.calls import run_method
@@ -21,7 +20,7 @@ from torchcask.tracing.operations import RecordingMode
 from torchcask.tracing.patches import patched
 from torchcask.tracing.proxies import input_number
 from torchcask.tracing.recorder import ACTIVE, Recorder, Trace, Untraceable
-from torchcask.tracing.sandbox import Snapshot, as_in_export, cast_cheaply, replaced, sandbox
+from torchcask.tracing.sandbox import Sandbox, as_in_export, cast_cheaply, replaced
 from torchcask.tracing.sizes import Freedom
 from torchcask.values.sources import import_path
 
@@ -44,24 +43,24 @@ class Outcome(NamedTuple):
     result: Any
     values: dict[str, Any]  # all that the call returned or may have changed, by its path
     is_random: bool
-    changes_attributes: bool
 
 
 @contextlib.contextmanager
-def _conditions(root: nn.Module, case: Case) -> Iterator[list[Example]]:
+def _conditions(sandbox: Sandbox, case: Case) -> Iterator[list[Example]]:
     """Yields copies of the case's calls."""
+    root = sandbox.root
     examples = [each.copy() for each in (*case.earlier, case.example)]
     tensors = case.example.tensors()
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(sandbox(root, tensors, case.is_made_up))
+        stack.enter_context(sandbox.run(tensors, case.is_made_up))
         root.train(case.training)
         for path in case.in_eval:
             root.get_submodule(path).training = False
         if case.dtype:
             cast_cheaply(root, case.dtype)
             examples = [_cast(each, case.dtype) for each in examples]
-        for kind in {each.device.type for each in (*tensors, *root.parameters())}:
+        for kind in {each.type for each in sandbox.devices.union(each.device for each in tensors)}:
             if torch.amp.is_autocast_available(kind):
                 stack.enter_context(torch.autocast(kind, case.autocast, bool(case.autocast)))
         stack.enter_context(torch.set_grad_enabled(case.has_gradients))
@@ -72,10 +71,10 @@ def _cast(example: Example, dtype: torch.dtype) -> Example:
     return example.with_tensors(lambda each: each.to(dtype) if each.is_floating_point() else each)
 
 
-def run_case(root: nn.Module, case: Case, is_loaded: bool = False) -> Outcome:
-    """`is_loaded` says that `root` cannot change objects of the original's classes."""
-    with _conditions(root, case) as examples:
-        before = Snapshot(root)
+def run_case(sandbox: Sandbox, case: Case, is_loaded: bool = False) -> Outcome:
+    """`is_loaded` says that the model cannot change objects of the original's classes."""
+    root = sandbox.root
+    with _conditions(sandbox, case) as examples:
         states = _generator_states(case)
         values: dict[str, Any] = {}
         for number, example in enumerate(examples):
@@ -91,7 +90,7 @@ def run_case(root: nn.Module, case: Case, is_loaded: bool = False) -> Outcome:
                 if name not in module._non_persistent_buffers_set:
                     values[f"the buffer {path}.{name}"] = buffer
         is_random = not all(map(torch.equal, states, _generator_states(case)))
-        return Outcome(result, values, is_random, before.has_changed())
+        return Outcome(result, values, is_random)
 
 
 def _kept(value: Any) -> Any:
@@ -109,9 +108,11 @@ def _generator_states(case: Case) -> list[torch.Tensor]:
     return [torch.get_rng_state(), *others]
 
 
-def run_traced(inventory: Inventory, case: Case, python_seed: int | None = None) -> Trace:
+def run_traced(
+    sandbox: Sandbox, inventory: Inventory, case: Case, python_seed: int | None = None
+) -> Trace:
     """Raises `Untraceable`, whatever the model raises."""
-    with _conditions(inventory.root, case) as examples:
+    with _conditions(sandbox, case) as examples:
         if python_seed is not None:
             random.seed(python_seed)
             np.random.seed(python_seed)

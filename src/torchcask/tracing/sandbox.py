@@ -5,8 +5,6 @@ import functools
 import random
 import re
 import sys
-import types
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,9 +16,10 @@ from torch.utils import _pytree as pytree
 
 from torchcask.runtime import higher_order
 from torchcask.runtime.sharing import is_plain, shared_copies
+from torchcask.tracing.snapshots import Snapshot
 
 _MISSING = object()
-_DEEPEST = 4  # objects in objects, below a module
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _AUGMENTED = re.compile(
     r"__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|.shift)|setitem)__"
 )
@@ -67,70 +66,12 @@ def writes_in_place(name: str) -> bool:
     return bool(_AUGMENTED.fullmatch(base)) or (base.endswith("_") and not base.endswith("__"))
 
 
-class Snapshot:
-    """The contents of the dicts, lists, sets and objects in a model."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self.tensors: list[torch.Tensor] = []
-        self._copies: list[tuple[Any, list[Any]]] = []
-        self._seen: set[int] = set()
-        for module in root.modules():
-            self._visit(vars(module), 0)
-
-    def _visit(self, value: Any, depth: int) -> None:
-        if isinstance(value, torch.Tensor):
-            self.tensors.append(value)
-        elif isinstance(value, dict | list | set | deque):
-            if id(value) not in self._seen:
-                self._seen.add(id(value))
-                self._copies.append((value, _contents(value) if value else []))
-                for item in dict.values(value) if isinstance(value, dict) else value:
-                    self._visit(item, depth)
-        elif isinstance(value, tuple):
-            for item in value:
-                self._visit(item, depth)
-        elif depth < _DEEPEST and _holds_model_state(type(value)):
-            self._visit(getattr(value, "__dict__", None), depth + 1)
-
-    def _changed(self) -> Iterator[tuple[Any, list[Any]]]:
-        for container, before in self._copies:
-            now = _contents(container) if container else []
-            if list(map(id, now)) != list(map(id, before)):
-                yield container, before
-
-    def has_changed(self) -> bool:
-        return any(self._changed())
-
-    def restore(self) -> None:
-        for container, before in self._changed():
-            container.clear()
-            if isinstance(container, dict):
-                container.update(zip(before[::2], before[1::2], strict=True))
-            elif isinstance(container, set):
-                container.update(before)
-            else:
-                container.extend(before)
-
-
-def _contents(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return [part for item in container.items() for part in item]
-    return list(container)
-
-
-def _holds_model_state(cls: type) -> bool:
-    """Python's own objects, such as loggers and queues, may be in use on other threads."""
-    is_pythons = cls.__module__.partition(".")[0] in sys.stdlib_module_names
-    is_users = not is_pythons or cls.__module__ == "__main__"
-    return cls is types.SimpleNamespace or (is_users and not issubclass(cls, type))
-
-
 class _Watch(TorchFunctionMode):
     """Copies each of the model's storages before the first write to it."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], rehearses: bool) -> None:
+    def __init__(self, storages: set[int], rehearses: bool) -> None:
         super().__init__()
-        self._storages = {each.untyped_storage()._cdata for each in tensors if is_plain(each)}
+        self._storages = storages
         self._rehearses = rehearses
         self.backups: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
 
@@ -142,7 +83,8 @@ class _Watch(TorchFunctionMode):
         if isinstance(func, torch._ops.HigherOrderOperator):
             with self:
                 return higher_order.EAGER.get(f"higher_order::{name}", func)(*args, **kwargs)
-        for tensor in pytree.tree_leaves(_written(func, name, args, kwargs)):
+        written = _written(func, name, args, kwargs)
+        for tensor in pytree.tree_leaves(written) if written else ():
             self._back_up(tensor)
         if self._rehearses and _INDEXING.search(name):
             on_host = pytree.tree_map_only(torch.Tensor, _host_copy, (args, kwargs))
@@ -164,17 +106,13 @@ def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 def _written(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The arguments that a call may write to."""
-    is_operator = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-    is_normalization = name in ("batch_norm", "instance_norm")
-    if is_operator or is_normalization or kwargs.get("max_norm") is not None:
+    if name in ("batch_norm", "instance_norm"):
+        return args[1:3]  # the running statistics
+    if isinstance(func, _OPERATORS) or kwargs.get("max_norm") is not None:
         return args, kwargs
     if writes_in_place(name) or kwargs.get("inplace"):
         return args[:1] or kwargs
-    return kwargs.get("out", ())
-
-
-def accelerators_of(tensors: Sequence[torch.Tensor]) -> list[torch.device]:
-    return list({each.device for each in tensors if each.device.type not in ("cpu", "meta")})
+    return (kwargs["out"],) if "out" in kwargs else ()
 
 
 def python_generators() -> tuple[Any, ...]:
@@ -202,46 +140,61 @@ def _is_dynamo_compiling() -> bool:
     )
 
 
-@contextlib.contextmanager
-def sandbox(
-    root: nn.Module, inputs: Sequence[torch.Tensor], is_made_up: bool = False
-) -> Iterator[None]:
-    """Inputs that are made up may be wrong for the model, which must then do no lasting harm."""
-    snapshot = Snapshot(root)
-    parameters = [(each, each.data, each.requires_grad) for each in root.parameters()]
-    devices = accelerators_of([*snapshot.tensors, *inputs])
-    watch = _Watch(snapshot.tensors, rehearses=is_made_up and bool(devices))
-    with contextlib.ExitStack() as stack:
-        stack.callback(_restore_weights, watch, parameters)
-        stack.callback(snapshot.restore)
-        stack.enter_context(_same_random_numbers(devices))
-        stack.enter_context(replaced(torch.compiler, "is_dynamo_compiling", _is_dynamo_compiling))
-        if "torch._dynamo" in sys.modules:  # Without it, no part of the model is compiled.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        _copy_buffers(root)
-        stack.enter_context(watch)
-        yield
+class Sandbox:
+    """A model as it is now, to which it returns after each run.
 
+    Attributes:
+        had_python_state: Whether any run has changed a container or an object in it.
+    """
 
-def _copy_buffers(root: nn.Module) -> None:
-    """A write to a buffer itself would spoil a backward pass that the caller has yet to run."""
-    copies = shared_copies(list(root.buffers()), {})
-    for module in root.modules():
-        for name, buffer in module._buffers.items():
-            if buffer is not None:
-                if id(buffer) not in copies:
-                    copies[id(buffer)] = buffer.detach().clone()
-                module._buffers[name] = copies[id(buffer)]
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+        self.had_python_state = False
+        self._snapshot = Snapshot(root)
+        tensors = self._snapshot.tensors
+        self._parameters = [(each, each.data, each.requires_grad) for each in root.parameters()]
+        self._buffers = list(root.buffers())
+        self._storages = {each.untyped_storage()._cdata for each in tensors if is_plain(each)}
+        self.devices = {each.device for each in tensors}
 
+    @contextlib.contextmanager
+    def run(self, inputs: Sequence[torch.Tensor] = (), is_made_up: bool = False) -> Iterator[None]:
+        """Inputs that are made up may be wrong for the model, and must then do no lasting harm."""
+        devices = self.devices | {each.device for each in inputs}
+        accelerators = [each for each in devices if each.type not in ("cpu", "meta")]
+        watch = _Watch(set(self._storages), rehearses=is_made_up and bool(accelerators))
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._restore, watch)
+            stack.enter_context(_same_random_numbers(accelerators))
+            stack.enter_context(
+                replaced(torch.compiler, "is_dynamo_compiling", _is_dynamo_compiling)
+            )
+            if "torch._dynamo" in sys.modules:  # Without it, no part of the model is compiled.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            self._copy_buffers()
+            stack.enter_context(watch)
+            yield
 
-def _restore_weights(watch: _Watch, parameters: list[tuple[Any, torch.Tensor, bool]]) -> None:
-    for storage, backup in watch.backups:
-        storage.copy_(backup)
-    for parameter, data, requires_grad in parameters:
-        if is_plain(parameter) and not parameter.is_set_to(data):
-            parameter.data = data
-        if parameter.requires_grad != requires_grad:
-            parameter.requires_grad = requires_grad
+    def _copy_buffers(self) -> None:
+        """A write to a buffer itself would spoil a backward pass that the caller has yet to run."""
+        copies = shared_copies(self._buffers, {})
+        copies |= {
+            id(each): each.detach().clone() for each in self._buffers if id(each) not in copies
+        }
+        for module in self._snapshot.modules:
+            for name, buffer in module._buffers.items():
+                if buffer is not None:
+                    module._buffers[name] = copies[id(buffer)]
+
+    def _restore(self, watch: _Watch) -> None:
+        self.had_python_state |= self._snapshot.restore()
+        for storage, backup in watch.backups:
+            storage.copy_(backup)
+        for parameter, data, requires_grad in self._parameters:
+            if is_plain(parameter) and not parameter.is_set_to(data):
+                parameter.data = data
+            if parameter.requires_grad != requires_grad:
+                parameter.requires_grad = requires_grad
 
 
 def cast_cheaply(root: nn.Module, dtype: torch.dtype) -> None:

@@ -11,7 +11,7 @@ from torchcask.errors import UsageError
 from torchcask.tracing.containers import split, tensors_in
 from torchcask.tracing.examples import Example
 
-_LONGEST_DOUBLED = 64  # A probe of a larger size is smaller than the example, to save time.
+_SHORTEST_HALVED = 16  # From here on a smaller value is tried first, which saves time.
 _MOST_AXES_TRIED_ALONE = 8
 
 
@@ -31,11 +31,13 @@ class Size(NamedTuple):
     must_be_free: bool = False
 
     def other_values(self) -> list[int]:
-        """One, a value far from the example's, and its neighbour."""
-        far = 2 * self.value if self.value <= _LONGEST_DOUBLED else self.value // 2
-        wanted = (1, far, self.value + 1)
-        clamped = (int(min(max(each, self.lower, 1), self.upper)) for each in wanted)
+        """Values far from the example's, its neighbour, and 1, as far as the bounds allow."""
+        smaller = [self.value // 2] if self.value >= _SHORTEST_HALVED else []
+        clamped = map(self.nearest, (*smaller, 2 * self.value, self.value + 1, 1))
         return [each for each in dict.fromkeys(clamped) if each != self.value]
+
+    def nearest(self, value: int) -> int:
+        return int(min(max(value, self.lower), self.upper))
 
     def parts(self) -> list["Size"]:
         """Its dimensions may be equal only by chance."""
