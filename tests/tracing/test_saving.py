@@ -51,6 +51,24 @@ def test_arguments_go_by_position_or_by_name_and_defaults_may_be_left_out():
         through(eager, (X, X))(X)
 
 
+def test_a_submodule_can_be_called_without_the_keywords_that_its_parent_passes_on():
+    inner = model(lambda self, x, **options: self.head(x) * options.get("gain", 1), head=linear())
+    eager = model(lambda self, x: self.inner(x, cache=None, gain=2), inner=inner)
+    loaded = through(eager, X)
+    assert torch.equal(loaded(X), eager(X))
+    assert torch.equal(loaded.inner(X), inner(X))
+    with pytest.raises(InputError, match="options is a dict"):
+        loaded.inner(X, other=None)
+
+
+def test_a_keyword_that_is_none_may_differ_from_none_at_all():
+    inner = model(lambda _, x, **options: x + 1 if options.get("shift", True) else x)
+    loaded = through(model(lambda self, x: self.inner(x, shift=None), inner=inner), X)
+    assert torch.equal(loaded(X), X)
+    with pytest.raises(InputError, match="a dict with 'shift'"):
+        loaded.inner(X)
+
+
 def test_sizes_have_readable_names():
     images = saved(nn.Conv2d(3, 5, 1), example=torch.randn(1, 3, 8, 8))
     assert signature(images) == [

@@ -30,6 +30,8 @@ from torchcask.values.names import check_name
 
 # Constants are interned by their JSON, since equality does not tell 1 from True.
 _key = msgspec.json.Encoder().encode
+_CHANGES_CONTEXT = (*m.CONTEXTS, m.LEAVE)
+_HOLDS_NO_MEMORY = (m.SUBMODULE, m.MEMBER, "Tensor.size", "get.device", "get.dtype")
 _STARS = {"rest": "*", "keywords": "**"}
 
 
@@ -79,25 +81,34 @@ class _Writer:
         self._lines: list[str] = []
         self._variables: dict[str, str] = {}  # by the name of the value
         self._constants: dict[object, str] = {}
-        # The values that may not be deleted: an inner function or a context may still need them.
-        self._kept = {m.SELF}
+        # The values that are not deleted: they are small, or a function or a context needs them.
+        self._kept: set[str] = set()
 
     def source(self) -> str:
         method = self._method
         for step in method.body.walk():
             if type(step) is m.Call:
-                self._kept.update(*(block.used_names() for block in step.blocks))
+                for block in step.blocks:
+                    self._kept.update(block.used_names())
+                if step.function in _HOLDS_NO_MEMORY:
+                    self._kept.add(step.name)
                 if step.function in m.CONTEXTS:
                     self._kept.update(m.operands(step))
         given = ["self", *(f"_p{index}" for index in range(len(method.parameters)))]
         pairs = zip(method.body.inputs, given, strict=True)
+        self._kept.update(method.body.inputs)
         self._lines.append(_header(method.parameters))
         self._lines.append(" " + "; ".join(f"{self._variable(to)} = {name}" for to, name in pairs))
+        for key in method.optional:
+            name = self._constant(a.Text(key))
+            self._lines.append(f" if {given[-1]}.get({name}, 0) is None: del {given[-1]}[{name}]")
         self._block(method.body, " ", [])
         return "\n".join(self._lines)
 
     def _variable(self, name: str) -> str:
-        return self._variables.setdefault(name, f"_v{len(self._variables)}")
+        if name not in self._variables:
+            self._variables[name] = f"_v{len(self._variables)}"
+        return self._variables[name]
 
     def _global(self, value: object) -> str:
         name = f"_c{len(self.globals)}"
@@ -117,10 +128,10 @@ class _Writer:
         contexts = list(contexts)
         indent: str | None = None  # of the present run of steps
         for step, dead in zip(block.steps, dying, strict=True):
-            if isinstance(step, m.Branch):
+            if type(step) is m.Branch:
                 self._branch(step, margin, contexts)
                 return
-            if isinstance(step, m.Call) and step.function in (*m.CONTEXTS, m.LEAVE):
+            if type(step) is m.Call and step.function in _CHANGES_CONTEXT:
                 is_leaving = step.function == m.LEAVE
                 contexts = contexts[:-1] if is_leaving else [*contexts, self._call(step, margin)]
                 lines.append(f"{margin}{self._variable(step.name)} = None")
@@ -130,10 +141,10 @@ class _Writer:
                 indent = f"{margin} " if contexts else margin
                 if contexts:
                     lines.append(f"{margin}with {', '.join(contexts)}:")
-            if isinstance(step, m.Guard):
+            if type(step) is m.Guard:
                 test = self._test(step.value, step.pattern)
                 lines.append(f"{indent}if not ({test}): {self._miss(step)}")
-            else:
+            elif type(step) is m.Call:
                 call = self._call(step, indent)
                 lines.append(f"{indent}{self._variable(step.name)} = {call}")
             if dead:
@@ -145,10 +156,10 @@ class _Writer:
         live = self._kept | set(value_names([block.result]))
         dying = []
         for step in reversed(block.steps):
-            if isinstance(step, m.Branch):
+            if type(step) is m.Branch:
                 live.update(*(case.block.used_names() for case in step.cases))
             names = m.operands(step)
-            if isinstance(step, m.Call):
+            if type(step) is m.Call:
                 names.append(step.name)
             dead = [name for name in dict.fromkeys(names) if name not in live]
             live.update(dead)
@@ -190,6 +201,9 @@ class _Writer:
         if tree.kind in ("tuple", "size", "list"):
             cls = "list" if tree.kind == "list" else "tuple"
             return f"isinstance({value}, {cls}) and len({value}) == {count}"
+        if tree.kind == "dict":
+            keys = "".join(f" and {self._expression(key)} in {value}" for key in tree.keys)
+            return f"isinstance({value}, dict) and len({value}) == {count}{keys}"
         split = self._global(splitter_of(tree).split)
         return f"{self._shared(_has_length)}({split}({value}), {count})"
 
@@ -226,6 +240,8 @@ class _Writer:
         kind = type(argument)
         if kind is str:
             return self._variable(argument)
+        if argument is None or kind is bool:
+            return repr(argument)
         # Each call gets lists and dicts of its own, since the callee may change them.
         if kind is a.Dict:
             return self._dict(list(zip(argument.items[::2], argument.items[1::2], strict=True)))

@@ -1,7 +1,7 @@
 """What to call for each function that a model's code names."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -9,11 +9,13 @@ from torchcask import compat
 from torchcask.errors import ForbiddenError
 from torchcask.modules.builtins import BUILTINS
 from torchcask.operators.functions import Function, find_function
-from torchcask.operators.linking import Link, Linker
 from torchcask.operators.policy import Policy
 from torchcask.schema.model import Call
 from torchcask.schema.program import Node, Operator
 from torchcask.schema.signatures import Signature, parse_signature
+
+if TYPE_CHECKING:
+    from torchcask.operators.linking import Link
 
 
 class Library:
@@ -36,10 +38,12 @@ class Library:
         self.devices = devices
         self._arguments = (operators, opset_version, torch_version, policy, devices)
         self._torch_version = torch_version
-        linker = Linker(policy, opset_version, torch_version)
-        self._links: dict[str, Link] = {
-            operator.name: linker.link(operator, _every_parameter) for operator in operators
-        }
+        self._links: dict[str, Link] = {}
+        if operators:  # Most models call none by name, and the import is a twentieth of a load.
+            from torchcask.operators.linking import Linker
+
+            linker = Linker(policy, opset_version, torch_version)
+            self._links = {each.name: linker.link(each, _every_parameter) for each in operators}
 
     def function(self, name: str) -> Function:
         if name in self._links:

@@ -6,9 +6,6 @@ from typing import cast
 from torch import nn
 
 from torchcask.archive.store import Store
-from torchcask.modules.building import Tree
-from torchcask.modules.classes import Blueprint
-from torchcask.modules.library import Library
 from torchcask.operators.functions import operator_behind
 from torchcask.operators.traits import may_resize
 from torchcask.runtime.options import LoadOptions
@@ -22,12 +19,17 @@ def load_model(store: Store, options: LoadOptions) -> nn.Module:
     model = cast("Model", store.program(store.first_program()))
     options.expect([model])
     devices = _device_changes(manifest, options.device)
-    library = Library(
-        model.operators, model.opset_version, model.torch_version, options.policy, devices
-    )
     placement = Placement(options.device, devices, options.mmap, resizable=_may_resize(model))
     weights = manifest.weights
     with loading_tensors(store, [weight.tensor for weight in weights], placement) as tensors:
+        # Threads read the weights meanwhile, also during these imports.
+        from torchcask.modules.building import Tree
+        from torchcask.modules.classes import Blueprint
+        from torchcask.modules.library import Library
+
+        library = Library(
+            model.operators, model.opset_version, model.torch_version, options.policy, devices
+        )
         classes = [Blueprint(cls, library).cls for cls in model.classes]
         tree = Tree(model, manifest.modules, classes)
     root = tree.finish((each.name, each.role, tensors[each.tensor]) for each in weights)

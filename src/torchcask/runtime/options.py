@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from torchcask.errors import UsageError
-from torchcask.operators.linking import check_opsets
 from torchcask.operators.policy import Policy
 from torchcask.operators.traits import may_resize
 from torchcask.schema.contents import AnyProgram, Graphs
@@ -35,8 +34,12 @@ class LoadOptions:
 
     def expect(self, programs: Sequence[AnyProgram]) -> None:
         """Checks the programs' opset versions, and tells the policy all that they call."""
-        for program in programs:
-            check_opsets(program.opset_version, program.operators, self.expected_opset_version)
+        if self.expected_opset_version is not None:
+            # Most models call no operator by name, and their load does without this import.
+            from torchcask.operators.linking import check_opsets
+
+            for program in programs:
+                check_opsets(program.opset_version, program.operators, self.expected_opset_version)
         self.policy.expect(operator for program in programs for operator in program.operators)
 
     def placement(self, manifest: Manifest, programs: Sequence[Graphs]) -> Placement:

@@ -7,7 +7,15 @@ at a size, a mode or an argument, a guard checks that it is still so, or a branc
 from collections.abc import Iterator
 from typing import Literal
 
-from torchcask.schema.arguments import Argument, Global, Row, Section, Text, value_names
+from torchcask.schema.arguments import (
+    CONTAINER_TYPES,
+    Argument,
+    Global,
+    Row,
+    Section,
+    Text,
+    value_names,
+)
 from torchcask.schema.program import Operator, Tree
 
 # The first input of every method.
@@ -94,14 +102,23 @@ class Block(Row, frozen=True):
 
 
 def inner_blocks(step: Step) -> tuple[Block, ...]:
-    if isinstance(step, Branch):
-        return tuple(case.block for case in step.cases)
-    return step.blocks if isinstance(step, Call) else ()
+    if type(step) is Call:
+        return step.blocks
+    return tuple(case.block for case in step.cases) if type(step) is Branch else ()
 
 
 def operands(step: Step) -> list[str]:
     """The values that the step itself refers to."""
-    return value_names(step.arguments()) if isinstance(step, Call) else [step.value]
+    if type(step) is not Call:
+        return [step.value]  # type: ignore[union-attr]
+    # Each load asks this of every call, and most arguments are not containers.
+    names = []
+    for argument in step.arguments():
+        if type(argument) is str:
+            names.append(argument)
+        elif type(argument) in CONTAINER_TYPES:
+            names += value_names([argument])
+    return names
 
 
 ParameterKind = Literal["positional", "either", "rest", "keyword", "keywords"]
@@ -119,6 +136,8 @@ class Method(Section, frozen=True):
     name: str
     parameters: tuple[Parameter, ...]
     body: Block  # its inputs are `SELF`, and then one for each parameter
+    # The keys that are taken out of `**kwargs` first, if their values are None.
+    optional: tuple[str, ...] = ()
 
 
 class KeptMode(Row, frozen=True):

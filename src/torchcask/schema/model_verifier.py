@@ -124,6 +124,7 @@ def _verify_method(method: m.Method, schemas: dict[str, str | None]) -> None:
         most = 0 if each.kind in ("rest", "keywords") else 1
         require(len(each.default) <= most, "a parameter has too many defaults")
         verify_argument(a.Tuple(each.default))
+    require("keywords" in kinds or not method.optional, "it has optional keywords, and takes none")
     inputs = method.body.inputs
     require(inputs[:1] == (m.SELF,), "its first input is not the module")
     require(len(inputs) == len(parameters) + 1, "it has not one input for each parameter")
@@ -196,7 +197,8 @@ class _Scope:
         function = call.function
         check_limit("the length of a function's name", len(function), limits.MAX_NAME_LENGTH)
         for argument in call.arguments():
-            verify_argument(argument, self._defined)
+            if type(argument) is not str or argument not in self._defined:
+                verify_argument(argument, self._defined)
         if function in m.ON_MODULES:
             # This keeps a file from calling, or reading the attributes of, anything else.
             is_module = call.args and call.args[0] in self._modules

@@ -22,7 +22,7 @@ _KINDS: dict[type, Any] = {
     torch.Tensor: "tensor", int: "int", float: "float", torch.dtype: "dtype",
     torch.device: "device",
 }  # fmt: skip
-_BY_INDEX = ("tuple", "list", "size")
+_WITH_ITEMS = ("tuple", "list", "size", "dict")
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:
@@ -80,10 +80,11 @@ def _receive_container(
     tree = container.tree
     is_ordered = tree.kind == "dict" and bool(recorder.inventory.rules.ordered_dicts)
     recorder.guard(name, m.Pattern("container", is_ordered or None, tree))
-    items = name if tree.kind in _BY_INDEX else frame.emit(m.SPLIT, (name,), tree=tree)
+    items = name if tree.kind in _WITH_ITEMS else frame.emit(m.SPLIT, (name,), tree=tree)
+    keys = tree.keys if tree.kind == "dict" else range(len(tree.children))
     children = [
-        receive(recorder, frame.emit("python.getitem", (items, index)), child, is_argument)
-        for index, child in enumerate(container.children)
+        receive(recorder, frame.emit("python.getitem", (items, key)), child, is_argument)
+        for key, child in zip(keys, container.children, strict=True)
     ]
     if any(new is not old for new, old in zip(children, container.children, strict=True)):
         rebuilt = container.rebuild(children)

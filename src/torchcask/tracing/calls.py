@@ -95,6 +95,7 @@ def _record(
     frame = recorder.frame
     with recorder.pausing():
         parameters, values = _assigned(recorder, name, args, kwargs)
+        optional = _drop_keywords(recorder, parameters, values)
         inputs = [frame.new_name() for _ in parameters]
         for index, parameter in enumerate(parameters):
             values[index] = _receive_argument(recorder, inputs[index], parameter, values[index])
@@ -112,7 +113,10 @@ def _record(
         hand_back(recorder)
         returned = send(recorder, result)
     body = m.Block((m.SELF, *inputs), tuple(frame.scope.steps), returned)
-    recorder.trace.calls.append(Traced(frame.module, m.Method(name, parameters, body)))
+    if not (recorder.omits_options and frame.depth == 1):  # It has not got what it asked for.
+        recorder.trace.calls.append(
+            Traced(frame.module, m.Method(name, parameters, body, optional))
+        )
     return result
 
 
@@ -128,6 +132,34 @@ def _assigned(
             return parameters, values
         without_signature.add(id(module))  # A hook or a decorator changes the arguments.
     return signatures.ANY_ARGUMENTS, [tuple(args), dict(kwargs)]
+
+
+def _drop_keywords(
+    recorder: Recorder, parameters: tuple[m.Parameter, ...], values: list[Any]
+) -> tuple[str, ...]:
+    """Models pass keywords down that few callers of a submodule would think of giving.
+
+    Those that are None are left out, and returned. The check of the whole model shows whether that
+    made a difference.
+    """
+    if (
+        parameters is signatures.ANY_ARGUMENTS
+        or not parameters
+        or parameters[-1].kind != "keywords"
+    ):
+        return ()
+    keywords = values[-1]
+    options = [key for key, value in keywords.items() if type(value) in (bool, int, float, str)]
+    if options and recorder.frame.depth == 2:
+        recorder.trace.concerns.add("options")
+        for key in options if recorder.omits_options else ():
+            del keywords[key]
+    if recorder.inventory.keeps_none:
+        return ()
+    optional = tuple(key for key, value in keywords.items() if value is None)
+    for key in optional:
+        del keywords[key]
+    return optional
 
 
 def _receive_argument(recorder: Recorder, name: str, parameter: m.Parameter, value: Any) -> Any:

@@ -213,7 +213,7 @@ class Explorer:
             yield frozenset(place.path for place, level in pairs if level % 2 == parity)
 
     def explore_conditions(self, modes: Sequence[bool]) -> None:
-        """Traces the other sides of branches on dtypes, gradients and strides."""
+        """Traces the other sides of branches on dtypes, gradients, strides and options."""
         sized = (self._case, *self._distinct)
         for base, training in itertools.product(sized, modes):
             for case in self._conditions(base._replace(training=training, is_made_up=True)):
@@ -221,6 +221,8 @@ class Explorer:
                     self._learner.trace(case)
 
     def _conditions(self, case: Case) -> Iterator[Case]:
+        if self._concerns("options"):
+            yield case._replace(omits_options=True)
         gradients = (False, True) if self._concerns("grad") else (case.has_gradients,)
         for base in (case._replace(has_gradients=each) for each in gradients):
             if base.has_gradients != case.has_gradients:

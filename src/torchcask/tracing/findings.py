@@ -66,7 +66,10 @@ class Findings:
     def _merge(self, old: Method | None, new: Method) -> Method:
         key = (id(old), _key(new))
         if key not in self._merged:
-            self._merged[key] = replace(old, body=merge(old.body, new.body)) if old else new
+            if old:
+                optional = tuple(dict.fromkeys(old.optional + new.optional))
+                new = replace(old, body=merge(old.body, new.body), optional=optional)
+            self._merged[key] = new
         return self._merged[key]
 
     def finished(self, method: Method) -> Method:

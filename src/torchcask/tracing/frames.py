@@ -123,6 +123,7 @@ class Frame:
     def __init__(self, module: nn.Module, caller: "Frame | None", is_traced: bool) -> None:
         self.module = module
         self.caller = caller
+        self.depth: int = caller.depth + 1 if caller else 0  # 1 for the example's own call
         self.is_traced = is_traced
         self.scope = Scope("v")
         self.scope.modules[id(module)] = m.SELF

@@ -59,6 +59,7 @@ class Inventory:
     def __init__(self, root: nn.Module) -> None:
         self.root = root
         self.rules = Rules()
+        self.keeps_none = False  # whether a keyword that is None may differ from none at all
         self.places: list[Place] = []
         self._visit(Place("", None, "", root), ())
         self.paths: dict[int, str] = {}  # by the module's id; the first of a shared one

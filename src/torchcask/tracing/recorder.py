@@ -55,7 +55,7 @@ class Trace:
         self.baked: set[Attribute] = set()  # read, and used as plain Python values
         self.needed: set[Attribute] = set()  # read by the recorded code, before any write
         self.written: set[Attribute] = set()
-        # What else the code branched on: "size", "dtype", "grad" or "strides".
+        # What else the code branched on: "size", "dtype", "grad", "strides" or "options".
         self.concerns: set[str] = set()
         self.mode_readers: set[int] = set()  # those whose code depends on a training flag
         self.uses_python_random: nn.Module | None = None  # the innermost that draws
@@ -75,8 +75,10 @@ def recording() -> "Recorder | None":
 
 
 class Recorder:
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, omits_options: bool) -> None:
+        """With `omits_options`, the model's children get no flags in their `**kwargs`."""
         self.inventory = inventory
+        self.omits_options = omits_options
         self.trace = Trace()
         self.marks = Marks()
         self.frame = Frame(inventory.root, None, is_traced=False)

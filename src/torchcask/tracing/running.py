@@ -36,6 +36,7 @@ class Case(NamedTuple):
     has_gradients: bool = False
     dtype: torch.dtype | None = None  # to cast the model and its inputs to
     autocast: torch.dtype | None = None
+    omits_options: bool = False  # see `Recorder`
     earlier: tuple[Example, ...] = ()  # the calls that come before it
 
 
@@ -116,7 +117,7 @@ def run_traced(
         if python_seed is not None:
             random.seed(python_seed)
             np.random.seed(python_seed)
-        recorder = Recorder(inventory)
+        recorder = Recorder(inventory, case.omits_options)
         with (
             as_in_export(),
             patched(inventory),

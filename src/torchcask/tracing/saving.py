@@ -170,6 +170,9 @@ def _encode(
             except RestartError:
                 continue
             except Untraceable as error:
+                if not inventory.keeps_none:
+                    inventory.keeps_none = True
+                    continue
                 raise UnsupportedError(f"{error} {_WAYS_OUT}") from error.__cause__
     if problem:
         warnings.warn(
