@@ -30,7 +30,7 @@ versions: .venv/.dev $(OTHERS:%=%/.test)
 	set -e; for step in write read; do for env in .venv $(OTHERS); do \
 		$$env/bin/python -m tests.frozen.exchange $$step build/exchange; done; done
 
-# Scripted torchvision and timm models. torchvision needs the very torch that it was built for.
+# Public architectures, as models and scripted. torchvision needs the very torch that it was built for.
 vision: .venv-vision/.vision
 	.venv-vision/bin/pytest -n 2 tests/vision
 
@@ -40,7 +40,7 @@ bench: .venv/.dev
 
 fuzz: .venv/.dev
 	$(BIN)/uv pip install --python .venv atheris
-	set -e; for target in record_file zip_index schema state protobuf; do \
+	set -e; for target in record_file zip_index schema model state protobuf; do \
 		$(BIN)/python -m fuzz.run $$target $(FUZZ_SECONDS); done
 
 .venv/.base: pyproject.toml
@@ -56,7 +56,8 @@ fuzz: .venv/.dev
 .venv-vision/.vision: .venv/.base
 	$(PYTHON) -m venv .venv-vision
 	.venv-vision/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1
-	$(BIN)/uv pip install --python .venv-vision "timm==1.*" --editable ".[test]"
+	$(BIN)/uv pip install --python .venv-vision "timm==1.*" "transformers==5.27.*" "diffusers==0.*" \
+		--editable ".[test]"
 	touch $@
 
 .venv-%/.test: .venv/.base

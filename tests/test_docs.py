@@ -68,21 +68,38 @@ def test_the_demo():
     assert ours.endswith("the same bits")
 
 
-def test_fine_tuning():
-    before, after = re.findall(r"\d+\.\d+", script(ROOT / "examples/fine_tune.py"))
-    assert float(after) < float(before) / 20
+def test_transfer_learning(path):
+    script(ROOT / "examples/transfer.py", "save", path)
+    accuracy = script(ROOT / "examples/transfer.py", "tune", path, path).split()[-1]
+    assert float(accuracy) > 0.95
 
 
 def test_two_ranks():
     assert script(ROOT / "examples/sharded.py").count("holds 512 of 1024 rows") == 2
 
 
+def without_transformers(example, *args):
+    code = "import runpy; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    return python(code, ROOT / "examples" / example, *args, barred=["transformers"]).splitlines()
+
+
 @pytest.mark.slow
 @pytest.mark.models
-def test_generating_text(path):
-    example = ROOT / "examples/generate.py"
-    script(example, "export", path)
-    code = "import runpy; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
-    prompt = "The three largest cities in France are"
-    assert "Paris" in python(code, example, "run", path, prompt, barred=["transformers"])
+def test_embedding_sentences(path):
+    script(ROOT / "examples/embed.py", "save", path)
+    sentences = "a wading bird", "a tax form", "a heron in the reeds"
+    best, _ = without_transformers("embed.py", "rank", path, *sentences)
+    assert "heron" in best
+    path.unlink()
+
+
+@pytest.mark.slow
+@pytest.mark.models
+def test_generating_text_on_threads(path):
+    script(ROOT / "examples/generate.py", "save", path)
+    prompts = ["The three largest cities in France are", "One, two, three,"] * 2
+    together = without_transformers("generate.py", "run", path, *prompts)
+    assert "Paris" in together[0] and "four" in together[1]
+    assert together[2:] == together[:2]
+    assert without_transformers("generate.py", "run", path, prompts[1]) == together[1:2]
     path.unlink()

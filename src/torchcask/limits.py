@@ -30,11 +30,12 @@ MAX_SUBMODULES = 200_000
 MAX_CLASSES = 20_000
 # Parameters of one of a model's methods.
 MAX_PARAMETERS = 1024
-# Branches in branches, in such a method. Python compiles 100 levels of indentation.
-MAX_BRANCH_NESTING = 80
+# Branches and inner functions in one another, in such a method.
+# Python compiles 100 levels of indentation, and each may take two.
+MAX_BRANCH_NESTING = 40
 # `no_grad` or autocast blocks in each other, in such a method. Python compiles 20.
 MAX_CONTEXT_NESTING = 16
-# Statements that `view` draws for one TorchScript method, with its calls written out.
+# Statements that `view` draws for one method, with its calls written out.
 MAX_DRAWN_NODES = 1_000_000
 # Types in one TorchScript type, written out.
 MAX_TYPE_SIZE = 16_384
