@@ -26,7 +26,7 @@ def save(path: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     ids = tokenizer("Any prompt will do", return_tensors="pt").input_ids
     first_step = {"input_ids": ids}
-    later_step = {"input_ids": ids[:, :1], "past_key_values": model(ids).past_key_values}
+    later_step = {"input_ids": ids[:, :1], "cache": model(ids).cache}
     torchcask.save(
         model,
         path,
@@ -42,8 +42,8 @@ def generate(model: Any, tokens: list[int]) -> list[int]:
     new = tokens
     cache = None
     for _ in range(MOST_TOKENS):
-        out = model(torch.tensor([new]), past_key_values=cache)
-        cache = out.past_key_values
+        out = model(torch.tensor([new]), cache=cache)
+        cache = out.cache
         new = [int(out.logits[0, -1].argmax())]
         if new == [end]:
             break

@@ -1,7 +1,7 @@
 """Transfer learning from a file alone: a frozen backbone gets a new head.
 
-    python examples/transfer.py save backbone.cask                # has the model's class
-    python examples/transfer.py tune backbone.cask tuned.cask    # does not use it
+python examples/transfer.py save backbone.cask                # has the model's class
+python examples/transfer.py tune backbone.cask tuned.cask    # does not use it
 """
 
 import sys

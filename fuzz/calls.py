@@ -22,7 +22,9 @@ MEMORY = 1 << 30
 _ENDINGS = (0, -signal.SIGALRM, -signal.SIGFPE)
 _SOURCE = str(Path(torchcask.__file__).parent)
 # These only pass the file's arguments on, to torch or to one another.
-_RELAYS = ("higher_order.py", "twins.py", "substitutes.py")
+_RELAYS = (
+    "higher_order.py", "twins.py", "substitutes.py", "functions.py", "builtins.py", "records.py",
+)  # fmt: skip
 
 
 def call_in_a_child(loaded, calls):

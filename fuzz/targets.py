@@ -17,7 +17,7 @@ from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 import torchcask
 from fuzz.calls import call_in_a_child
-from tests.cases import more_scripts, programs, scripts
+from tests.cases import modules, more_scripts, programs, scripts
 from tests.support.forging import packed, records_of, with_extension
 from tests.support.small import mlp, saved, saved_state
 from tests.support.states import plain_values
@@ -39,6 +39,12 @@ _EXPORTED = (
 _SCRIPTED = (
     "traced_mlp", "loop_and_if", "typed_attributes", "named_tuples", "unions_and_scalars",
     "class_and_enum", "objects_and_with_blocks", "interfaces_and_fork",
+)  # fmt: skip
+_MODELS = (
+    "recurrent_layers", "branches_on_sizes", "follows_dtypes", "tied_and_shared", "containers",
+    "regions_without_gradients_or_autocast", "subclasses_of_layers", "parametrized_and_pruned",
+    "keeps_a_hidden_state", "passes_a_cache", "keeps_its_backbone_in_eval", "cond", "vmap",
+    "custom_gradient", "operators", "structured_arguments", "returns_an_object",
 )  # fmt: skip
 
 
@@ -72,6 +78,8 @@ def read(file, calls=None):
         warnings.simplefilter("ignore")
         torchcask.load_state(io.BytesIO(data))
     loaders = torchcask.load_exported, functools.partial(torchcask.load, restore_shapes=True)
+    if b'"kind":"model"' in data.replace(b" ", b""):
+        loaders = loaders[1:]  # Exporting a model calls it, which only a child may.
     for loader in loaders if calls else ():
         with contextlib.suppress(torchcask.CaskError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -109,7 +117,13 @@ def zip_index(data):
 
 @functools.cache
 def _originals(encoding):
-    """For the encoding "state", trees of state in JSON."""
+    """For the encodings "state" and "model", trees of state and models in JSON."""
+    if encoding == "model":
+        built = [modules.CASES[name]() for name in _MODELS]
+        return [
+            (records_of(saved(model, example=first)), [_as_call(second)])
+            for model, (first, second, _) in built
+        ]
     if encoding == "state":
         return [(records_of(saved_state(state, files=_FILES)), None) for state in _states()]
     built = [programs.CASES[name]() for name in _EXPORTED]
@@ -118,6 +132,10 @@ def _originals(encoding):
     extended = with_extension(saved(mlp(), files=_FILES))
     torchcask.convert(io.BytesIO(extended), converted := io.BytesIO(), encoding=encoding)
     return [*found, (records_of(converted.getvalue()), _MLP_CALLS)]
+
+
+def _as_call(example):
+    return ((), example) if isinstance(example, dict) else (example, {})
 
 
 def _is_metadata(name):
@@ -148,6 +166,7 @@ TARGETS = {
     "record_file": (record_file, lambda: _file_seeds("cask", "protobuf")),
     "zip_index": (zip_index, lambda: _file_seeds("zip", "zip-deflated")),
     "schema": (functools.partial(_metadata, "json"), lambda: _metadata_seeds("json")),
+    "model": (functools.partial(_metadata, "model"), lambda: _metadata_seeds("model")),
     "state": (functools.partial(_metadata, "state"), lambda: _metadata_seeds("state")),
     "protobuf": (functools.partial(_metadata, "protobuf"), lambda: _metadata_seeds("protobuf")),
 }

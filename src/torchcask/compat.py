@@ -1,5 +1,7 @@
 """Every difference between the torch versions that we support, and nothing else."""
 
+import contextlib
+import threading
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -54,3 +56,23 @@ def guards_may_be_a_node() -> bool:
 def has_dimension_names(tensor: Any) -> bool:
     """Later versions have no named tensors."""
     return hasattr(torch.Tensor, "has_names") and bool(tensor.has_names())
+
+
+def export_session() -> Any:
+    """A context without which later versions do not look at `export_flags`."""
+    return getattr(torch.compiler, "_session_flags", contextlib.nullcontext)()
+
+
+def export_flags(is_set: bool) -> dict[str, object]:
+    """The attributes of `torch.compiler` that give `is_compiling` and `is_exporting` this value."""
+    compiler: Any = torch.compiler
+    if not hasattr(compiler, "_session_flags"):
+        return {"_is_compiling_flag": is_set, "_is_exporting_flag": is_set}
+    keys = (compiler._IS_COMPILING, compiler._IS_EXPORTING)
+    thread = threading.get_ident()
+
+    def is_key_set(key: str) -> bool:
+        is_ours = key in keys and threading.get_ident() == thread
+        return is_set if is_ours else torch._C._is_key_in_tls(key)
+
+    return {"_IS_KEY_IN_TLS": is_key_set}

@@ -15,7 +15,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import torchcask
-from tests.cases import more_scripts, programs, scripts
+from tests.cases import modules, more_scripts, programs, scripts
+from tests.support.as_module import call, tensors
 
 SCRIPTS = scripts.CASES | more_scripts.CASES
 
@@ -57,8 +58,16 @@ def pt2_of(program):
     return file.getvalue()
 
 
+def in_both_modes(model, examples):
+    return [tensors(call(model.train(mode), examples[1])) for mode in (False, True)]
+
+
 def write(folder):
-    folder.mkdir(parents=True)
+    (folder / "models").mkdir(parents=True)
+    for name, build in modules.CASES.items():
+        model, examples = build()
+        torchcask.save(model, folder / "models" / f"{name}.cask", example=examples[0])
+        torchcask.save_state(in_both_modes(model, examples), folder / "models" / f"{name}.results")
     for name, build in (programs.CASES | SCRIPTS).items():
         program, calls = build()
         torchcask.save(program, folder / f"{name}.cask")
@@ -83,6 +92,10 @@ def assert_alike(found, expected, where):
 
 
 def read(folder):
+    for name, build in modules.CASES.items():
+        path = folder / "models" / f"{name}.cask"
+        expected = torchcask.load_state(path.with_suffix(".results"))
+        assert_alike(in_both_modes(load(path), build()[1]), expected, path)
     converted = 0
     for name, build in (programs.CASES | SCRIPTS).items():
         _, calls = build()  # which also registers its operators and classes

@@ -10,7 +10,7 @@ _BAR = """
 import sys
 class Barred:
     def find_spec(self, name, path=None, target=None):
-        if name.partition(".")[0] in {barred!r}:
+        if name in {barred!r} or name.partition(".")[0] in {barred!r}:
             raise ModuleNotFoundError(f"{{name}} is barred", name=name)
 sys.meta_path.insert(0, Barred())
 """

@@ -2,9 +2,11 @@
 
 import collections
 import copy
+import importlib
 import io
 import random
 import struct
+import sys
 import threading
 
 import numpy as np
@@ -245,6 +247,7 @@ def test_without_code_for_training_the_model_is_saved_and_train_raises():
         with pytest.raises(UnsupportedError, match="no code for training mode"):
             each.train()
     assert not any(each.training for each in loaded.modules())
+    assert b"torch.rand(())" not in saved(loaded)
     assert torch.equal(loaded(X), eager.eval()(X))
     loaded[0].train()
     eager[0].train()
@@ -279,6 +282,19 @@ def test_a_pending_backward_pass_survives_a_save():
         saved(eager, example=X)
     loss.backward()
     assert eager[1].num_batches_tracked == 1
+
+
+def test_what_a_model_imports_while_it_is_traced_sees_nothing_of_that(tmp_path, monkeypatch):
+    (tmp_path / "late.py").write_text("import torch\nkept = len, torch.finfo, torch.ones(2)")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def forward(self, x):
+        if torch.compiler.is_compiling():
+            importlib.import_module("late")
+        return x * len(x)
+
+    assert torch.equal(through(model(forward), X)(X[:1]), X[:1])
+    assert sys.modules.pop("late").kept[:2] == (len, torch.finfo)
 
 
 def test_other_threads_are_not_traced():
@@ -376,7 +392,7 @@ def test_custom_operators_need_allowing():
 
 def test_a_compiled_model_and_a_loaded_program_are_saved_as_models():
     eager = masked()
-    loaded = through(torch.compile(eager, backend="eager"), X)
+    loaded = through(torch.compile(nn.DataParallel(eager), backend="eager"), X)
     assert list(loaded.state_dict()) == list(eager.state_dict())
     program = torchcask.load(io.BytesIO(saved(torch.export.export(eager, (X,)))))
     outer = nn.Sequential(program, linear())

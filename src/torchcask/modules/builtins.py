@@ -14,6 +14,8 @@ from torchcask.runtime import higher_order
 from torchcask.schema import model as m
 from torchcask.values.names import HOOK_TABLES
 
+# These are tuples, as torch 2.9's compiler cannot trace a union of types.
+_SEQUENCES = (tuple, list)
 _INTEGERS = (int, torch.SymInt)
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 # For the patterns that ask for a type.
@@ -28,10 +30,10 @@ TYPES: dict[str, type | tuple[type, ...]] = {
 
 
 def equals(value: Any, constant: Any) -> bool:
-    if isinstance(constant, tuple | list):
-        is_as_long = isinstance(value, tuple | list) and len(value) == len(constant)
+    if isinstance(constant, _SEQUENCES):
+        is_as_long = isinstance(value, _SEQUENCES) and len(value) == len(constant)
         return is_as_long and all(equals(*pair) for pair in zip(value, constant, strict=True))
-    if isinstance(constant, int | float):
+    if isinstance(constant, NUMBERS):
         # Python has 1 == True, and NaN != NaN.
         if not isinstance(value, NUMBERS) or isinstance(value, bool) != isinstance(constant, bool):
             return False
@@ -52,11 +54,11 @@ def _submodule(module: nn.Module, name: str) -> nn.Module:
 
 
 def _member(module: nn.Module, name: str) -> Any:
-    found = getattr(module, name)
+    found = getattr(module, name, _member)  # What is missing is refused as a function is.
     if callable(found) and not isinstance(found, nn.Module):
         raise UnsupportedError(
-            f"the stored code reads {name!r} of a {type(module).__name__}, which is a function "
-            "now. Make it a tensor or a plain value again."
+            f"the stored code reads {name!r} of a {type(module).__name__}, which has no tensor or "
+            "plain value of that name now. Give it one."
         )
     return found
 

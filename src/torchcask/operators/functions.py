@@ -87,7 +87,7 @@ def _setter(name: str) -> Function:
 
 def _extreme(pick: Function, pick_symbolic: Function) -> Function:
     def extreme(one: Any, other: Any) -> Any:
-        is_symbolic = torch.compiler.is_compiling() and type(one) is not float
+        is_symbolic = isinstance(one, torch.SymInt) or isinstance(other, torch.SymInt)
         return pick_symbolic(one, other) if is_symbolic else pick(one, other)
 
     return extreme

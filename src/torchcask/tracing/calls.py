@@ -14,7 +14,8 @@ from torchcask.tracing.containers import tensors_in
 from torchcask.tracing.frames import Frame, KnownContainer, Mark
 from torchcask.tracing.inventory import blueprint_of
 from torchcask.tracing.recorder import Recorder, Traced
-from torchcask.tracing.sandbox import as_in_export, python_generators
+from torchcask.tracing.replacing import as_in_export
+from torchcask.tracing.sandbox import python_generators
 
 
 def call_module(

@@ -17,8 +17,9 @@ from torchcask.tracing.comparing import difference
 from torchcask.tracing.findings import Findings, ModuleConflictError
 from torchcask.tracing.inventory import Inventory
 from torchcask.tracing.recorder import Trace, Untraceable
+from torchcask.tracing.replacing import as_in_export
 from torchcask.tracing.running import Case, Outcome, brief, run_case, run_traced
-from torchcask.tracing.sandbox import Sandbox, as_in_export
+from torchcask.tracing.sandbox import Sandbox
 
 # How often a model that draws from Python's or NumPy's generator must trace alike in eval mode.
 _PYTHON_SEEDS = 32

@@ -22,7 +22,7 @@ from torchcask.tracing.frames import Proxy
 from torchcask.tracing.inventory import Inventory
 from torchcask.tracing.proxies import compute, named, plain
 from torchcask.tracing.recorder import ACTIVE, Recorder, recording
-from torchcask.tracing.sandbox import replaced
+from torchcask.tracing.replacing import replaced
 
 Function = Callable[..., Any]
 _TABLES = ("_parameters", "_buffers", "_modules")

@@ -33,9 +33,10 @@ _PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 class Untraceable(BaseException):
     """Why the model cannot be traced. It is no `Exception`, which the model's code might catch."""
 
-    def __init__(self, fault: str, module: nn.Module) -> None:
+    def __init__(self, fault: str, module: nn.Module, location: str = "") -> None:
         super().__init__(fault)
         self.module = module
+        self.location = location
 
 
 class Traced(NamedTuple):
@@ -107,10 +108,11 @@ class Recorder:
         module = self.frame.module
         where = self.inventory.describe(module)
         line = _users_frame()
+        location = _location(line) if line else ""
         if line:
             code = linecache.getline(line.f_code.co_filename, line.f_lineno).strip()
-            where += f", at {_location(line)}" + (f", `{code[:200]}`," if code else ",")
-        self.failure = self.failure or Untraceable(f"{where} {fault}.", module)
+            where += f", at {location}" + (f", `{code[:200]}`," if code else ",")
+        self.failure = self.failure or Untraceable(f"{where} {fault}.", module, location)
         raise self.failure
 
     def guard(self, name: str, pattern: m.Pattern, concern: str | None = None) -> None:

@@ -20,7 +20,8 @@ from torchcask.tracing.operations import RecordingMode
 from torchcask.tracing.patches import patched
 from torchcask.tracing.proxies import input_number
 from torchcask.tracing.recorder import ACTIVE, Recorder, Trace, Untraceable
-from torchcask.tracing.sandbox import Sandbox, as_in_export, cast_cheaply, replaced
+from torchcask.tracing.replacing import as_in_export, replaced
+from torchcask.tracing.sandbox import Sandbox, cast_cheaply
 from torchcask.tracing.sizes import Freedom
 from torchcask.values.sources import import_path
 
@@ -150,15 +151,16 @@ def _trace_call(recorder: Recorder, example: Example, freedom: Freedom) -> None:
 def _failure(inventory: Inventory, error: Exception) -> Untraceable:
     """Names the innermost module and line of the model at which the error was raised."""
     module = inventory.root
-    line = ""
+    location = ""
     for frame, number in traceback.walk_tb(error.__traceback__):
         owner = frame.f_locals.get("self")
         is_torchs = frame.f_globals.get("__name__", "").startswith("torch.")
         if id(owner) in inventory.paths and not is_torchs:
             module = owner  # type: ignore[assignment]
-            line = f", at {import_path(frame.f_code.co_filename)}:{number},"
+            location = f"{import_path(frame.f_code.co_filename)}:{number}"
+    line = f", at {location}," if location else ""
     fault = f"fails while it is traced ({brief(error)})"
-    return Untraceable(f"{inventory.describe(module)}{line} {fault}.", module)
+    return Untraceable(f"{inventory.describe(module)}{line} {fault}.", module, location)
 
 
 def brief(error: BaseException) -> str:

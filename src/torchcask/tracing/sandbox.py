@@ -16,9 +16,9 @@ from torch.utils import _pytree as pytree
 
 from torchcask.runtime import higher_order
 from torchcask.runtime.sharing import is_plain, shared_copies
+from torchcask.tracing.replacing import replaced, sparing_imports
 from torchcask.tracing.snapshots import Snapshot
 
-_MISSING = object()
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _AUGMENTED = re.compile(
     r"__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|.shift)|setitem)__"
@@ -28,29 +28,6 @@ _INDEXING = re.compile(
     "embedding|gather|scatter|index|take|etitem|one_hot|entropy|nll_loss|multinomial|_assert|put"
     "|repeat_interleave|bincount|unpool"
 )
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
-    before = vars(owner).get(name, _MISSING)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if before is _MISSING:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
-
-
-@contextlib.contextmanager
-def as_in_export(is_so: bool = True) -> Iterator[None]:
-    """Libraries then leave out their checks of values, their caches and their shortcuts."""
-    with (
-        replaced(torch.compiler, "_is_compiling_flag", is_so),
-        replaced(torch.compiler, "_is_exporting_flag", is_so),
-    ):
-        yield
 
 
 def function_name(func: Any) -> str:
@@ -165,6 +142,7 @@ class Sandbox:
         watch = _Watch(set(self._storages), rehearses=is_made_up and bool(accelerators))
         with contextlib.ExitStack() as stack:
             stack.callback(self._restore, watch)
+            stack.enter_context(sparing_imports())
             stack.enter_context(_same_random_numbers(accelerators))
             stack.enter_context(
                 replaced(torch.compiler, "is_dynamo_compiling", _is_dynamo_compiling)

@@ -1,6 +1,5 @@
 """From an `nn.Module` to a file's contents."""
 
-import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -24,10 +23,9 @@ from torchcask.tracing.findings import Findings
 from torchcask.tracing.inventory import Inventory, blueprint_of
 from torchcask.tracing.learning import Learner, RestartError
 from torchcask.tracing.recorder import Untraceable
+from torchcask.tracing.replacing import LOCK
 from torchcask.tracing.sizes import Freedom
 
-# A trace replaces attributes of torch, so there is one at a time.
-_LOCK = threading.RLock()
 _WAYS_OUT = (
     "Write a branch on data with torch.cond; or save torch.jit.script(model); or keep the weights "
     "alone, with torchcask.save_state."
@@ -49,7 +47,7 @@ class _Given(NamedTuple):
 
 
 def encode_model(root: nn.Module, request: Request) -> Contents:
-    root = vars(root)["_modules"].get("_orig_mod", root)  # what `torch.compile` has wrapped
+    root = _unwrapped(root)
     inventory = Inventory(root)
     _check_weights(root)
     given = []
@@ -59,6 +57,14 @@ def encode_model(root: nn.Module, request: Request) -> Contents:
         if declared is not None:  # Its guards need code of the module's own.
             inventory.rules.traced.add(id(root.get_submodule(examples[0].target.module)))
     return _encode(inventory, given, request.opset_version)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """These wrappers only change where and how fast the model runs."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    compiled = module._modules.get("_orig_mod")
+    return module if compiled is None else _unwrapped(compiled)
 
 
 def _declared(request: Request, key: str, arguments: list[dict[str, Any]]) -> Any:
@@ -158,7 +164,7 @@ def _encode(
     inventory: Inventory, given: Sequence[_Given], opset_version: Mapping[str, int] | None
 ) -> Contents:
     # The model's warnings would be about inputs that its user never gave.
-    with _LOCK, warnings.catch_warnings():
+    with LOCK, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assembler = Assembler(inventory, opset_version)
         while True:
@@ -217,12 +223,15 @@ def _salvage_training(learner: Learner, explorers: Sequence[Explorer], error: Un
             explorer.explore_training(frozenset(place.path for place in at_fault))
     except (Untraceable, CaskError):
         learner.findings = before
+    # The error's own text may have source code, or values of the example.
+    location = f" ({error.location})" if error.location else ""
+    reason = f"{learner.inventory.describe(error.module)} could not be traced in it{location}."
     reasons = {}
     for place in at_fault:
-        reasons[id(place.module)] = str(error)
+        reasons[id(place.module)] = reason
         while place.parent is not None:
             place = places[place.parent]
-            reasons[id(place.module)] = str(error)
+            reasons[id(place.module)] = reason
     learner.findings = learner.findings.without_training(reasons)
 
 
