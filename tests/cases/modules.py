@@ -440,6 +440,45 @@ def draws_in_python_and_uses_nothing():
     return model(forward, head=linear())
 
 
+@case()
+def older_idioms():
+    def forward(self, x):
+        noise = torch.autograd.Variable(torch.FloatTensor(x.size()).normal_()).type_as(x)
+        count = torch.LongTensor([x.size(0)]).type(torch.FloatTensor)
+        y = self.head.to(x.device)(x + noise)
+        return y * count.to(x.device).type(x.type()) / math.sqrt(x.size(0)) + int(len(x) * 1.5)
+
+    return model(forward, head=linear())
+
+
+@case()
+def samples_a_distribution():
+    def forward(self, x):
+        normal = torch.distributions.Normal(self.head(x), 1.0)
+        return normal.log_prob(normal.rsample())
+
+    return model(forward, head=linear())
+
+
+@case()
+def looks_up_by_a_size():
+    def forward(self, x):
+        assert type(x.shape[1]) is int or torch.compiler.is_compiling()
+        return self.heads[f"width{x.shape[1]}"](x)
+
+    return model(forward, heads=nn.ModuleDict({"width4": linear()}))
+
+
+@case()
+def freezes_a_layer_for_training():
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            self[0].requires_grad_(not mode)
+            return super().train(mode)
+
+    return Frozen(linear(), linear())
+
+
 Pair = collections.namedtuple("Pair", "first second")
 Kind = enum.Enum("Kind", "SUM MEAN")
 

@@ -121,11 +121,86 @@ def test_a_change_that_the_code_cannot_follow_raises(pair, change, message):
 
 def test_one_place_of_a_shared_module_cannot_be_replaced_unnoticed():
     shared = linear()
-    forward = lambda self, x: self.layers[1](self.layers[0](x))  # noqa: E731
+
+    def forward(self, x):
+        first, second = self.layers
+        return second(first(x))
+
     loaded = through(model(forward, layers=nn.ModuleList([shared, shared])), X)
     loaded.layers[1] = nn.Identity()
-    with pytest.raises(torchcask.CaskError, match=r"self.layers\[0\] == self.layers\[1\]"):
+    with pytest.raises(UnsupportedError, match=r"is_same\(self.layers\[0\], self.layers\[1\]"):
         loaded(X)
+
+
+@pytest.mark.parametrize("place", ["fc", "layers.0", "layers.2"])
+def test_each_name_of_a_shared_module_is_replaced_by_itself(place):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return self.fc(x)
+
+    shared = linear()
+    eager = model(forward, fc=shared, layers=nn.ModuleList([shared, nn.Tanh(), shared]))
+    loaded = through(eager, X)
+    for each in loaded, eager:
+        each.set_submodule(place, nn.Identity())
+    agree((loaded, eager))
+
+
+def over_children(self, x):
+    for child in self.children():
+        x = child(x)
+    return x
+
+
+def with_penalty(self, x):
+    return self.fc(x), sum(each.square().sum() for each in self.parameters())
+
+
+def by_class(self, x):
+    return self.fc(x).relu() if isinstance(self.fc, nn.Linear) else self.fc(x)
+
+
+@pytest.mark.parametrize(
+    ("forward", "change"),
+    [
+        (over_children, lambda m: m.add_module("head", linear())),
+        (with_penalty, lambda m: m.fc.register_parameter("more", nn.Parameter(X))),
+        (with_penalty, lambda m: setattr(m, "fc", Shifted(m.fc))),
+        (by_class, lambda m: setattr(m, "fc", nn.Identity())),
+        (lambda self, x: x * getattr(self, "gain", 1), lambda m: setattr(m, "gain", 3)),
+        (lambda self, x: x + hasattr(self, "pool"), lambda m: m.add_module("pool", nn.ReLU())),
+        (lambda self, x: x + (self.fc.bias is None), lambda m: setattr(m.fc, "bias", None)),
+    ],
+)
+def test_what_python_has_seen_of_the_modules_cannot_change_unnoticed(forward, change):
+    eager = model(forward, fc=linear())
+    loaded = through(eager, X)
+    agree((loaded, eager))
+    with pytest.raises(UnsupportedError, match="original model"):
+        change(loaded)
+        loaded(X)
+
+
+def test_asking_for_the_dtype_of_the_first_weight_hinders_no_change():
+    def forward(self, x):
+        dtypes = [each.dtype for each in self.parameters()]
+        return self.head(self.fc(x.to(dtypes[0])))
+
+    eager = model(forward, fc=linear(), head=linear())
+    loaded = through(eager, X)
+    for each in loaded, eager:
+        each.head = Shifted(each.head)
+    agree((loaded.double(), eager.double()))
+
+
+def test_a_cast_of_the_models_own_is_not_done_otherwise():
+    class Wide(nn.Linear):
+        def _apply(self, fn, recurse=True):
+            return self
+
+    with pytest.raises(UnsupportedError, match="a cast of its own"):
+        through(Wide(4, 4), X).cpu().half()
 
 
 def test_a_cast_model_is_saved_again_for_its_new_dtype(pair, path):

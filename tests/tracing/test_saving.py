@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import importlib
 import io
 import random
@@ -185,7 +186,7 @@ def branches(self, x):
         (lambda _, x: x[: int(x.argmax())], "lets the values"),
         (lambda _, x: x if len(x[x > 0]) else -x, "lets the values"),
         (lambda _, x: x * float(x.mean()), "lets the values"),
-        (lambda _, x: torch.from_numpy(x.numpy() * 2), "calls `numpy`"),
+        (lambda _, x: torch.from_numpy(x.numpy() * 2), "tensor's `numpy`"),
         (lambda _, x: x * random.random(), "random generator of Python"),
         (lambda _, x: x if np.random.rand() > 0.3 else -x, "random generator of Python"),
         (lambda _, x: x + torch.rand(4, generator=torch.Generator()), "gives torch a Generator"),
@@ -209,6 +210,92 @@ def test_a_model_that_acts_otherwise_while_it_is_traced_is_refused():
     eager = model(lambda _, x: x + 1 if torch.compiler.is_compiling() else x)
     with pytest.raises(UnsupportedError, match="the result differs by up to 1"):
         saved(eager, example=X)
+
+
+def test_a_tensor_that_is_kept_out_of_reach_is_refused():
+    kept = {}
+    eager = model(lambda _, x: x - kept.setdefault("first", x.clone()).mean())
+    with pytest.raises(UnsupportedError, match="an earlier call has kept"):
+        saved(eager, example=X)
+
+
+@pytest.mark.parametrize("counter", [{0: 0}, [0], np.zeros(1)], ids=repr)
+def test_a_hidden_counter_is_refused_only_if_it_matters(counter):
+    def counting(self, x):
+        self.counter[0] += 1
+        return x * 2 if self.counter[0] > self.limit else x
+
+    with pytest.raises(UnsupportedError, match="state in Python"):
+        saved(model(counting, counter=counter, limit=1000), example=X)
+    assert torch.equal(through(model(counting, counter=counter, limit=float("inf")), X)(X), X)
+    assert counter[0] == 0
+
+
+def test_caches_that_a_call_makes_are_neither_stored_nor_left_behind():
+    class Cached(nn.Linear):
+        @functools.cached_property
+        def doubled(self):
+            return self.weight * 2
+
+        def forward(self, x):
+            if not hasattr(self.bias, "first"):
+                self.bias.first = self.bias.detach().clone()
+            return x @ self.doubled @ self.doubled + self.bias.first
+
+    eager = Cached(4, 4)
+    loaded = through(eager, X)
+    assert "doubled" not in vars(eager) and not vars(eager.bias)
+    other = Cached(4, 4)
+    loaded.load_state_dict(other.state_dict())
+    assert torch.equal(loaded(X), other(X))
+
+
+def test_gradient_hooks_are_refused():
+    eager = linear()
+    eager.weight.register_hook(torch.neg)
+    with pytest.raises(UnsupportedError, match="backward hook"):
+        saved(eager, example=X)
+
+    def forward(self, x):
+        y = self.head(x)
+        if y.requires_grad:
+            y.register_hook(torch.neg)
+        return y
+
+    with pytest.raises(UnsupportedError, match="`register_hook`"):
+        saved(model(forward, head=linear()), example=X)
+
+
+def test_a_train_method_that_changes_weights_cannot_be_repeated():
+    class Merging(nn.Linear):
+        merged = False
+
+        def train(self, mode=True):
+            if self.merged == mode:
+                self.weight.data += -1 if mode else 1
+                self.merged = not mode
+            return super().train(mode)
+
+    eager = Merging(4, 4)
+    with pytest.raises(UnsupportedError, match=r"Call eval\(\) on the model"):
+        saved(eager, example=X)
+    with pytest.warns(CaskWarning, match="changes more than modes"):
+        loaded = through(eager.eval(), X)
+    assert torch.equal(loaded(X), eager(X))
+    with pytest.raises(UnsupportedError, match="no code for training mode"):
+        loaded.train()
+
+
+def test_inference_mode_and_functional_calls():
+    def forward(self, x):
+        y = torch.func.functional_call(self.inner, {"0.weight": self.inner[0].weight * 2}, (x,))
+        return y + torch.is_inference_mode_enabled()
+
+    eager = model(forward, inner=nn.Sequential(linear()))
+    loaded = through(eager, X)
+    for mode in False, True:
+        with torch.inference_mode(mode):
+            assert torch.equal(loaded(X), eager(X))
 
 
 def test_state_in_a_python_list_is_refused():
@@ -316,6 +403,9 @@ def test_a_dict_that_the_model_loops_over_must_keep_its_order():
     loaded = through(model(lambda _, items: torch.cat(list(items.values()))), ({"a": X, "b": -X},))
     with pytest.raises(InputError, match="in this order"):
         loaded({"b": -X, "a": X})
+    by_keyword = through(model(lambda _, **items: torch.cat([*items.values()])), {"a": X, "b": -X})
+    with pytest.raises(InputError, match="in this order"):
+        by_keyword(b=-X, a=X)
     by_key = through(model(lambda _, items: items["a"] - items["b"]), ({"a": X, "b": -X},))
     assert torch.equal(by_key({"b": X, "a": 3 * X}), 3 * X - X)
 

@@ -1,6 +1,7 @@
 """The functions that the format defines, which generated code calls beside torch's."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torchcask.modules import records
 from torchcask.operators.functions import Function, device_type
 from torchcask.runtime import higher_order
 from torchcask.schema import model as m
-from torchcask.values.names import HOOK_TABLES
+from torchcask.values.names import ANCESTORS, HOOK_TABLES
 
 # These are tuples, as torch 2.9's compiler cannot trace a union of types.
 _SEQUENCES = (tuple, list)
@@ -67,6 +68,12 @@ def _store(module: nn.Module, name: str, value: object) -> None:
     if callable(getattr(type(module), name, None)):
         raise UnsupportedError(f"the stored code would replace the method {name!r}. Distrust it.")
     nn.Module.__setattr__(module, name, value)  # type: ignore[arg-type]
+
+
+def _is_instance(module: nn.Module, *names: str) -> bool:
+    cls = type(module)
+    lineage = [base.__name__ for base in cls.__mro__] + list(getattr(cls, ANCESTORS, ()))
+    return any(name in lineage for name in names)
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -143,6 +150,9 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     m.MEMBER: _member,
     m.STORE: _store,
     m.CHILDREN: lambda module: tuple(module._modules),
+    m.WEIGHTS: lambda module: (*module._parameters, *module._buffers),
+    m.IS_SAME: operator.is_,
+    m.IS_INSTANCE: _is_instance,
     m.CLASS_NAME: lambda module: type(module).__name__,
     m.IS_HOOKED: is_hooked,
     m.REFILL: _refill,

@@ -1,8 +1,10 @@
 """The classes of a loaded model's own modules: those that are not torch.nn's."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
+import torch
 from torch import nn
 
 from torchcask.errors import UnsupportedError
@@ -12,7 +14,7 @@ from torchcask.modules.layers import layer_class
 from torchcask.modules.library import Library
 from torchcask.modules.misses import ModuleMiss
 from torchcask.schema.model import MEMBER, Class
-from torchcask.values.names import check_name
+from torchcask.values.names import ANCESTORS, check_name
 
 _UNSET = object()
 
@@ -32,6 +34,7 @@ class Blueprint:
         if stored.name is None:
             return base
         members: dict[str, Any] = {"_torchcask": self, "__module__": __name__}
+        members[ANCESTORS] = stored.ancestors
         members |= {name: _alias(name, path) for name, path in stored.aliases.items()}
         if not stored.inherits_forward:
             members["forward"] = _without_code
@@ -63,20 +66,58 @@ class StoredModule(nn.Module):
                 "it in eval mode, in which it still gives gradients."
             )
         super().train(mode)
+        # The user may have removed a submodule or a parameter.
         for kept in stored.kept_modes:
             if kept.mode == mode:
-                with contextlib.suppress(AttributeError):  # The user may have removed it.
+                with contextlib.suppress(AttributeError):
                     self.get_submodule(kept.path).training = not mode
+        for its_mode, path, requires_grad in stored.gradients:
+            if its_mode == mode:
+                with contextlib.suppress(AttributeError):
+                    self.get_parameter(path).requires_grad_(requires_grad)
         return self
 
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """What `to`, `half` and the like all call."""
+        weights = (
+            (*self.parameters(), *self.buffers()) if self._torchcask.stored.has_own_casts else ()
+        )
+        if any(fn(each.detach().new_empty(0)).dtype != each.dtype for each in weights):
+            raise UnsupportedError(
+                f"{type(self).__name__} has a cast of its own, which was not stored. Cast the "
+                "original model, and save that."
+            )
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
     def __setattr__(self, name: str, value: Any) -> None:
+        self._torchcask_check(name, value)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._torchcask_check(name, object())
+        super().__delattr__(name)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._torchcask_check(name, module)
+        super().add_module(name, module)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._torchcask_check(name, param)
+        super().register_parameter(name, param)
+
+    def register_buffer(
+        self, name: str, tensor: torch.Tensor | None, persistent: bool = True
+    ) -> None:
+        self._torchcask_check(name, tensor)
+        super().register_buffer(name, tensor, persistent)
+
+    def _torchcask_check(self, name: str, value: object) -> None:
         if name in self._torchcask.baked and not equals(value, vars(self).get(name, _UNSET)):
             raise UnsupportedError(
                 f"the value of {type(self).__name__}.{name} is part of the stored code, which "
                 "cannot follow a change. Replace the whole module; or change the original model, "
                 "and save that."
             )
-        super().__setattr__(name, value)
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         return _blank, (self._torchcask,), self.__getstate__()  # type: ignore[no-untyped-call]

@@ -93,6 +93,11 @@ def _extreme(pick: Function, pick_symbolic: Function) -> Function:
     return extreme
 
 
+def _conversion(convert: Function, convert_symbolic: Function) -> Function:
+    symbolic = (torch.SymInt, torch.SymFloat)
+    return lambda value: convert_symbolic(value) if isinstance(value, symbolic) else convert(value)
+
+
 def _length(value: Any) -> Any:
     return value.size(0) if isinstance(value, torch.Tensor) else len(value)
 
@@ -104,6 +109,9 @@ _PLAIN: dict[str, Function] = {
     **{f"python.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
     **{f"python.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc")},
     "python.round": round,
+    "python.int": _conversion(int, torch.sym_int),
+    "python.float": _conversion(float, torch.sym_float),
+    "python.sqrt": math.sqrt,
     "python.len": _length,
     "python.max": _extreme(max, torch.sym_max),
     "python.min": _extreme(min, torch.sym_min),
@@ -111,6 +119,7 @@ _PLAIN: dict[str, Function] = {
     "torch.finfo": lambda dtype: torch.finfo(dtype),
     "torch.iinfo": lambda dtype: torch.iinfo(dtype),
     "torch.is_grad_enabled": lambda: torch.is_grad_enabled(),
+    "torch.is_inference_mode_enabled": lambda: torch.is_inference_mode_enabled(),
     "torch.is_autocast_enabled": lambda device: _is_autocast_enabled(device_type(device)),
     "torch.get_autocast_dtype": lambda device: torch.get_autocast_dtype(device_type(device)),
     "autograd.grad": torch.autograd.grad,

@@ -152,11 +152,15 @@ class Class(Section, frozen=True):
 
     base: str = "Module"
     name: Global | None = None
+    ancestors: tuple[str, ...] = ()  # the names of its other bases that are not torch.nn's
     methods: tuple[Method, ...] = ()
     inherits_forward: bool = False  # from `base`
     baked: tuple[str, ...] = ()  # the attributes whose values are part of the code
     aliases: dict[str, str] = {}  # for an attribute, the path of the submodule that has it
     kept_modes: tuple[KeptMode, ...] = ()
+    # A mode, a parameter's path, and whether `train(mode)` makes it require gradients.
+    gradients: tuple[tuple[bool, str, bool], ...] = ()
+    has_own_casts: bool = False  # The original did more on a cast, which was not stored.
     untrainable: str | None = None  # why there is no code for training mode
 
 
@@ -228,7 +232,10 @@ SUBMODULE = "module.submodule"  # (module, name)
 MEMBER = "module.member"  # (module, name): a weight, the training flag or another attribute
 STORE = "module.store"  # (module, name, value)
 CALL = "module.call"  # (module, *args, **kwargs)
-CHILDREN = "module.children"  # (module): the names of a container's items
+CHILDREN = "module.children"  # (module): the names of its children
+WEIGHTS = "module.weights"  # (module): the names of its own parameters and buffers
+IS_SAME = "module.is_same"  # (module, other)
+IS_INSTANCE = "module.is_instance"  # (module, *names of classes)
 CLASS_NAME = "module.class_name"  # (module)
 IS_HOOKED = "module.is_hooked"  # (module)
 VALUE = "container.value"  # (value): gives a list or dict a name
@@ -246,7 +253,9 @@ WHILE_LOOP = "flow.while_loop"  # (test, body, carried values)
 VMAP = "flow.vmap"  # (function, inputs, **options)
 DIFFERENTIABLE = "flow.differentiable"  # (forward, backward or nothing, inputs)
 
-ON_MODULES = (SUBMODULE, MEMBER, STORE, CALL, CHILDREN, CLASS_NAME, IS_HOOKED)
+ON_MODULES = (
+    SUBMODULE, MEMBER, STORE, CALL, CHILDREN, WEIGHTS, IS_SAME, IS_INSTANCE, CLASS_NAME, IS_HOOKED,
+)  # fmt: skip
 BY_NAME = (SUBMODULE, MEMBER, STORE)
 CONTEXTS = (GRAD, AUTOCAST)
 # The numbers of blocks that each of these may take. No other function takes any.

@@ -23,7 +23,7 @@ from torchcask.tracing.attributes import DERIVED, is_setting
 from torchcask.tracing.findings import Findings
 from torchcask.tracing.inventory import Attribute, Inventory, blueprint_of, class_of, layer_base
 from torchcask.tracing.merging import map_calls
-from torchcask.tracing.sandbox import Sandbox
+from torchcask.tracing.overrides import has_own_casts, switch_of
 from torchcask.values.arguments import encode_argument
 from torchcask.values.classes import name_of
 from torchcask.values.names import check_name, is_taken
@@ -51,7 +51,7 @@ class Assembler:
         self._opsets = opsets(stored_opsets if opset_version is None else opset_version)
         # What code that is not traced again may ask of a module, which may be new to it.
         self._asked = {"weight", "bias", *_attributes_read(self._loaded.values())}
-        self._kept_modes = _kept_modes(inventory)
+        self.switches = {id(each): switch_of(each) for each in inventory.modules}
         self._aliases = {id(each): self._aliases_of(each) for each in inventory.modules}
 
     def assemble(self, findings: Findings) -> Assembly:
@@ -100,7 +100,7 @@ class Assembler:
         blueprint = blueprint_of(module)
         base = layer_base(cls)
         untrainable = findings.untrainable.get(id(module))
-        kept_modes = self._kept_modes.get(id(module), ())
+        switch = self.switches[id(module)]
         methods = tuple(map(findings.finished, findings.methods.get(id(module), {}).values()))
         names = {method.name for method in methods}
         is_traced = self._inventory.is_traced(module)
@@ -111,21 +111,25 @@ class Assembler:
             return replace(
                 old,
                 methods=(*(each for each in old.methods if each.name not in names), *methods),
-                baked=tuple(sorted(baked.union(old.baked) - names)) if methods else old.baked,
+                baked=tuple(sorted(baked.union(old.baked) - {"forward"})) if methods else old.baked,
                 inherits_forward=old.inherits_forward and not is_traced,
                 untrainable=untrainable or old.untrainable,
             )
         is_root = module is self._inventory.root
-        if cls is base and not (is_traced or kept_modes or (untrainable and is_root)):
+        if cls is base and not (is_traced or any(switch) or (untrainable and is_root)):
             return m.Class(LAYER_NAMES[base])
+        bases = [each for each in cls.__mro__[1:] if each not in base.__mro__]
         return m.Class(
             base=LAYER_NAMES[base],
             name=name_of(cls),
+            ancestors=tuple(each.__name__ for each in bases if issubclass(each, nn.Module)),
             methods=methods,
             inherits_forward=not is_traced,
-            baked=tuple(sorted(baked - names - {"forward"})),
+            baked=tuple(sorted(baked - {"forward"})),
             aliases=self._aliases[id(module)],
-            kept_modes=kept_modes,
+            kept_modes=switch.kept_modes,
+            gradients=switch.gradients,
+            has_own_casts=has_own_casts(module),
             untrainable=untrainable,
         )
 
@@ -152,12 +156,13 @@ class Assembler:
     ) -> dict[str, a.Argument]:
         """A layer keeps all its plain values. Another module keeps its public numbers."""
         keeps_all = layer_base(class_of(module)) is not nn.Module or blueprint_of(module)
+        is_traced = self._inventory.is_traced(module)
         inherited = needed.difference(module._parameters, module._buffers, module._modules)
         values = vars(module) | {name: getattr(module, name, None) for name in sorted(inherited)}
         settings: dict[str, a.Argument] = {}
         for name, value in values.items():
             is_leftover = (id(module), name) in findings.written and name not in needed
-            if is_taken(name) or name in DERIVED or is_leftover:
+            if is_taken(name) or name in DERIVED or (is_leftover and is_traced):
                 continue
             is_wanted = keeps_all or name in needed or name in self._asked
             if (is_wanted or _is_public_number(name, value)) and is_setting(value):
@@ -245,22 +250,3 @@ def _on_present_devices(blueprint: Blueprint) -> m.Class:
         replace(each, body=map_calls(each.body, change)) for each in blueprint.stored.methods
     )
     return replace(blueprint.stored, methods=tuple(methods))
-
-
-def _kept_modes(inventory: Inventory) -> dict[int, tuple[m.KeptMode, ...]]:
-    """Finds out what each `train` of the model's own does, such as to keep a backbone in eval."""
-    found = {}
-    for module in inventory.modules:
-        has_own = "train" in vars(module) or type(module).train is not nn.Module.train
-        if has_own and not blueprint_of(module):
-            with Sandbox(module).run():
-                kept = [each for mode in (True, False) for each in _unchanged_by(module, mode)]
-            found[id(module)] = tuple(kept)
-    return found
-
-
-def _unchanged_by(module: nn.Module, mode: bool) -> list[m.KeptMode]:
-    module.train(mode)
-    return [
-        m.KeptMode(mode, path) for path, each in module.named_modules() if each.training != mode
-    ]

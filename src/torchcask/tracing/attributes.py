@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchcask.modules.layers import CONTAINERS
 from torchcask.schema import arguments as a
 from torchcask.schema import model as m
 from torchcask.tracing.boundaries import receive, send
@@ -13,9 +12,10 @@ from torchcask.tracing.containers import leaves, plain_form
 from torchcask.tracing.frames import Mark
 from torchcask.tracing.proxies import make_proxy, plain
 from torchcask.tracing.recorder import Recorder
+from torchcask.tracing.tables import TABLES, watch
 from torchcask.values.names import is_taken
 
-_WATCHED = ("training", "forward", "_modules")  # of the attributes that every module has
+_WATCHED = ("training", "forward", *TABLES)  # of the attributes that every module has
 # A recurrent layer derives these from its weights, and does so again when it is loaded or moved.
 DERIVED = ("_flat_weights", "_flat_weight_refs")
 
@@ -35,11 +35,10 @@ def read(recorder: Recorder, module: nn.Module, name: str, value: Any) -> Any:
     attribute = (id(module), name)
     if isinstance(value, nn.Module):
         if module._modules.get(name) is value:
-            recorder.read_as[id(value)] = (module, name)
+            recorder.frame.note_read(module, name, value, is_named=True)
         return value
-    if name == "_modules":
-        _guard_items(recorder, module)
-        return value
+    if name in TABLES:
+        return watch(recorder, module, name)
     if name == "training":
         recorder.trace.mode_readers.add(id(recorder.frame.module))
         holder = recorder.module_name(module) or recorder.crossing(None)
@@ -53,7 +52,9 @@ def read(recorder: Recorder, module: nn.Module, name: str, value: Any) -> Any:
             return _read_anew(recorder, module, name, value)
         return value
     if isinstance(value, torch.Tensor):
-        recorder.read_tensor(module, name, value)
+        if not recorder.is_computed(value):  # A cached property puts it there unseen.
+            recorder.frame.note_read(module, name, value, is_named=True)
+            recorder.read_tensor(module, name, value)
         return value
     return _read_setting(recorder, module, name, value)
 
@@ -61,14 +62,6 @@ def read(recorder: Recorder, module: nn.Module, name: str, value: Any) -> Any:
 def _has_unknown_parts(recorder: Recorder, value: Any) -> bool:
     parts = (leaf for _, leaf in leaves(value))
     return any(recorder.marks.find(part) and not recorder.is_known(part) for part in parts)
-
-
-def _guard_items(recorder: Recorder, module: nn.Module) -> None:
-    """A loop over a container is written out, and so holds only for these items."""
-    holder = recorder.module_name(module) if isinstance(module, CONTAINERS) else None
-    if holder:
-        keys = a.Tuple(tuple(map(a.Text, module._modules)))
-        recorder.guard(recorder.lookup(m.CHILDREN, holder), m.Pattern("equal", keys))
 
 
 def _read_anew(recorder: Recorder, module: nn.Module, name: str, value: Any) -> Any:
@@ -118,7 +111,8 @@ def write(recorder: Recorder, module: nn.Module, name: str, value: Any) -> None:
     is_persistent = name in module._buffers and name not in module._non_persistent_buffers_set
     is_layers = not recorder.inventory.is_traced(module)
     is_first = attribute not in trace.written
-    can_be_stored = isinstance(old, torch.Tensor) or is_setting(old)
+    exists = any(name in table for table in tables) or hasattr(type(module), name)
+    can_be_stored = exists and (isinstance(old, torch.Tensor) or is_setting(old))
     if is_first and can_be_stored and (was_read or is_persistent or is_layers):
         rules.state.add(attribute)
     if attribute in rules.state or name == "training":

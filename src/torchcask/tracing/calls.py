@@ -16,6 +16,7 @@ from torchcask.tracing.inventory import blueprint_of
 from torchcask.tracing.recorder import Recorder, Traced
 from torchcask.tracing.replacing import as_in_export
 from torchcask.tracing.sandbox import python_generators
+from torchcask.tracing.tables import guard_loops
 
 
 def call_module(
@@ -34,6 +35,7 @@ def call_module(
         return run_method(recorder, module, "forward", run, args, kwargs)
     with recorder.pausing():
         callee = recorder.module_name(module) or recorder.crossing(None)
+        caller.note_computing(module)
         is_inlined = id(module) in inventory.rules.inlined
         if is_inlined:
             recorder.guard(recorder.lookup(m.IS_HOOKED, callee), m.Pattern("truth", False))
@@ -66,6 +68,8 @@ def run_method(
     with recorder.pausing():
         if is_hooked(module) or (name != "forward" and not blueprint_of(module)):
             inventory.rules.traced.add(id(module))
+        if any(recorder.is_computed(each) for each in module._parameters.values()):
+            inventory.rules.inlined.add(id(module))  # as under `torch.func.functional_call`
         if id(module) in inventory.rules.inlined and caller.caller:
             # Only a caller that is traced can take its code.
             inventory.rules.traced.add(id(caller.module))
@@ -111,6 +115,7 @@ def _record(
             recorder.trace.uses_python_random = frame.module
         if torch._C.is_grad_enabled() != had_gradients:
             recorder.refuse("turns gradients on or off for its caller")
+        guard_loops(recorder)
         hand_back(recorder)
         returned = send(recorder, result)
     body = m.Block((m.SELF, *inputs), tuple(frame.scope.steps), returned)
@@ -155,7 +160,7 @@ def _drop_keywords(
         recorder.trace.concerns.add("options")
         for key in options if recorder.omits_options else ():
             del keywords[key]
-    if recorder.inventory.keeps_none:
+    if recorder.inventory.is_cautious:
         return ()
     optional = tuple(key for key, value in keywords.items() if value is None)
     for key in optional:

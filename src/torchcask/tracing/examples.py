@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from torchcask.errors import UsageError
+from torchcask.schema.model import Parameter
 from torchcask.tracing import signatures
 from torchcask.tracing.containers import leaves, map_tensors, tensors_in
 from torchcask.values.names import check_name
@@ -44,10 +45,13 @@ class Example(NamedTuple):
             lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad)
         )
 
+    def parameters(self, root: nn.Module) -> tuple[Parameter, ...]:
+        method = getattr(root.get_submodule(self.target.module), self.target.method)
+        return signatures.parameters_of(method)
+
     def by_name(self, root: nn.Module) -> dict[str, Any]:
         """The arguments in the order in which they were given, under their parameters' names."""
-        method = getattr(root.get_submodule(self.target.module), self.target.method)
-        parameters = signatures.parameters_of(method)
+        parameters = self.parameters(root)
         names = [each.name for each in parameters if each.kind in ("positional", "either")]
         names += [f"arg_{index}" for index in range(len(names), len(self.args))]
         return dict(zip(names, self.args, strict=False)) | self.kwargs

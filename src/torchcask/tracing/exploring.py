@@ -154,12 +154,19 @@ class Explorer:
         """A loaded model takes a dict's items by key, which is wrong if the model loops over it."""
         example = self._case.example
         args, kwargs = _reversed_dicts(example.args), _reversed_dicts(list(example.kwargs.values()))
-        reordered = Example(example.target, args, dict(zip(example.kwargs, kwargs, strict=True)))
+        pairs = list(zip(example.kwargs, kwargs, strict=True))
+        # The order of the keywords shows only in `**kwargs`.
+        named = {each.name for each in example.parameters(self._learner.inventory.root)}
+        others = [pair for pair in pairs if pair[0] not in named]
+        pairs = [pair for pair in pairs if pair[0] in named] + others[::-1]
+        reordered = Example(example.target, args, dict(pairs))
         if list(map(id, reordered.tensors())) != list(map(id, example.tensors())):
             self._learner.learn_order(self._made_up(reordered))
 
     def _explore_sequence(self, case: Case) -> None:
         """Each call may find what an earlier one has left."""
+        if self._learner.has_counters:
+            self._learner.learn(case._replace(is_aged=True, is_made_up=True))
         others = tuple(probe.example for probe in self._probes)
         for earlier in ((case.example,) * 2, (*others, case.example, *others[::-1])):
             lesson = self._learner.learn(case._replace(earlier=earlier, is_made_up=True))
@@ -173,9 +180,8 @@ class Explorer:
     def explore_training(self, in_eval: frozenset[str] = frozenset()) -> None:
         """Raises `Untraceable` if there can be no code for training mode."""
         learner = self._learner
-        cases = [
-            case._replace(training=True, in_eval=in_eval) for case in (self._case, *self._probes)
-        ]
+        bases = (self._case, *self._probes, self._case._replace(has_gradients=True))
+        cases = [case._replace(training=True, in_eval=in_eval) for case in bases]
         # Batch normalization cannot train on a single value.
         lessons = ((case, learner.learn(case)) for case in cases)
         first = next((pair for pair in lessons if pair[1].verdict is not Verdict.REJECTED), None)
@@ -212,10 +218,15 @@ class Explorer:
             pairs = zip(places, levels, strict=True)
             yield frozenset(place.path for place, level in pairs if level % 2 == parity)
 
-    def explore_conditions(self, modes: Sequence[bool]) -> None:
+    def explore_conditions(self, training: bool) -> None:
         """Traces the other sides of branches on dtypes, gradients, strides and options."""
-        sized = (self._case, *self._distinct)
-        for base, training in itertools.product(sized, modes):
+        if self._concerns("grad"):
+            # An ordinary call has gradients on, so there must be code for that.
+            case = self._case._replace(training=training, has_gradients=True)
+            lesson = self._learner.learn(case)
+            if lesson.verdict is Verdict.UNSUPPORTED:
+                _require(case, lesson)
+        for base in (self._case, *self._distinct):
             for case in self._conditions(base._replace(training=training, is_made_up=True)):
                 with _skipping_failures():
                     self._learner.trace(case)
@@ -223,6 +234,8 @@ class Explorer:
     def _conditions(self, case: Case) -> Iterator[Case]:
         if self._concerns("options"):
             yield case._replace(omits_options=True)
+        if self._concerns("inference"):
+            yield case._replace(is_inference=True, has_gradients=False)
         gradients = (False, True) if self._concerns("grad") else (case.has_gradients,)
         for base in (case._replace(has_gradients=each) for each in gradients):
             if base.has_gradients != case.has_gradients:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 
 from torchcask.runtime import higher_order
 from torchcask.schema import arguments as a
@@ -130,7 +129,11 @@ def record_function(recorder: Recorder, cls: Any, args: Sequence[Any]) -> Any:
         parts = a.Tuple((returned, a.Tuple(constant), a.Tuple(saved)))
         blocks = [m.Block(inputs, tuple(scope.steps), parts)]
         if backward:
-            blocks.append(replace(backward, inputs=saved + backward.inputs))
+            modules = [each for each in scope.lookups.items() if each[0][0] == m.SUBMODULE]
+            known = {*scope.modules.values(), *(name for _, name in modules)}
+            guards = [m.Guard(name, m.Pattern("module"), "") for name in saved if name in known]
+            steps = (*guards, *backward.steps)
+            blocks.append(m.Block(saved + backward.inputs, steps, backward.result))
         value = frame.emit(m.DIFFERENTIABLE, (given_names,), blocks=tuple(blocks))
         received = _finish(recorder, value, tuple(outputs))
     return received if isinstance(result, tuple) else received[0]

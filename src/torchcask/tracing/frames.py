@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,42 @@ class Proxy:
 
     value: Any
     mark: Mark
+
+
+class StandInClass:
+    """Takes the place of a class. Calling it calls `make`, with the class and the arguments."""
+
+    def __init__(self, cls: Any, make: Callable[..., Any]) -> None:
+        self.cls = cls
+        self._make = make
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._make(self.cls, *args, **kwargs)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, self.cls)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.cls, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.cls
+
+    def __hash__(self) -> int:
+        return hash(self.cls)
+
+    def __or__(self, other: Any) -> Any:
+        return self.cls | getattr(other, "cls", other)
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.cls
+
+
+class Route(NamedTuple):
+    """How the code got hold of a submodule or a weight."""
+
+    owner: nn.Module
+    name: str
 
 
 class Marks:
@@ -127,6 +163,29 @@ class Frame:
         self.is_traced = is_traced
         self.scope = Scope("v")
         self.scope.modules[id(module)] = m.SELF
+        # By the id of a submodule or a weight: each way in which it was read since its last use.
+        self._unused_routes: dict[int, list[Route]] = {}
+        self._used_routes: dict[int, list[Route]] = {}
+        self._named: set[int] = set()  # those that were read otherwise than in a loop over a table
+        self.tables: dict[tuple[int, str], nn.Module] = {}  # that the code has looked at
+        self.computes_with_found = False  # with something that it has found only there
+
+    def note_read(self, owner: nn.Module, name: str, value: object, is_named: bool) -> None:
+        routes = self._unused_routes.setdefault(id(value), [])
+        if not any(route.owner is owner and route.name == name for route in routes):
+            routes.append(Route(owner, name))
+        if is_named:
+            self._named.add(id(value))
+
+    def routes_to(self, value: object) -> list[Route]:
+        """The code is now using the value, and has it by one of these."""
+        if id(value) in self._unused_routes:
+            self._used_routes[id(value)] = self._unused_routes.pop(id(value))
+        return self._used_routes.get(id(value), [])
+
+    def note_computing(self, value: object) -> None:
+        was_read = id(value) in self._unused_routes or id(value) in self._used_routes
+        self.computes_with_found |= was_read and id(value) not in self._named
 
     def new_name(self) -> str:
         scope = self.scope

@@ -11,6 +11,7 @@ from torchcask.limits import MAX_PATH_DEPTH, MAX_SUBMODULES, check_limit
 from torchcask.modules.builtins import is_hooked
 from torchcask.modules.classes import Blueprint, StoredModule
 from torchcask.modules.layers import LAYER_NAMES
+from torchcask.tracing.sandbox import Sandbox
 from torchcask.values.names import check_name
 
 # What a subclass of a layer may define, and still compute as the layer does.
@@ -59,9 +60,11 @@ class Inventory:
     def __init__(self, root: nn.Module) -> None:
         self.root = root
         self.rules = Rules()
-        self.keeps_none = False  # whether a keyword that is None may differ from none at all
+        # Whether a first attempt has failed, so that traces now take fewer liberties for freedom.
+        self.is_cautious = False
         self.places: list[Place] = []
         self._visit(Place("", None, "", root), ())
+        self.sandbox = Sandbox(root)
         self.paths: dict[int, str] = {}  # by the module's id; the first of a shared one
         self.parents: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
         for place in self.places:
@@ -72,6 +75,11 @@ class Inventory:
                 )
         self.modules = list({id(place.module): place.module for place in self.places}.values())
         self.rules.traced.update(id(each) for each in self.modules if not _brings_code(each))
+
+    def become_cautious(self) -> None:
+        """What the failed attempt seemed to show may have come from its liberties."""
+        self.is_cautious = True
+        self.rules.inlined.clear()
 
     def _visit(self, place: Place, ancestors: tuple[int, ...]) -> None:
         module = place.module
@@ -101,12 +109,13 @@ def _describe(path: str, module: nn.Module) -> str:
 
 def _refuse_unstorable(place: Place, ancestors: tuple[int, ...]) -> None:
     module = place.module
+    has_hooked_weight = any(each._backward_hooks for each in module.parameters(recurse=False))
     fault = None
     if id(module) in ancestors:
         fault = "contains itself. Refer to an ancestor by a weak reference"
     elif type(module).__module__.startswith("torch.jit."):
         fault = "is TorchScript. Use the module that it was made from, or script the whole model"
-    elif module._backward_hooks or module._backward_pre_hooks:
+    elif module._backward_hooks or module._backward_pre_hooks or has_hooked_weight:
         fault = "has a backward hook, and a file holds no Python code. Remove it"
     if fault:
         raise UnsupportedError(f"{_describe(place.path, module)} {fault}.")

@@ -55,7 +55,7 @@ class Learner:
         self.inventory = inventory
         self.findings = Findings()
         self._assembler = assembler
-        self._original = Sandbox(inventory.root)
+        self._original = inventory.sandbox
         self._built: tuple[Findings, Sandbox] | None = None
         self._classes: dict[bytes, type[nn.Module]] = {}
 
@@ -63,6 +63,11 @@ class Learner:
     def is_stateful(self) -> bool:
         """Whether the model keeps something between calls, such as a cache or a hidden state."""
         return self._original.had_python_state or bool(self.findings.written)
+
+    @property
+    def has_counters(self) -> bool:
+        """Whether the model counts in a dict, a list or an array, where a trace does not see it."""
+        return self._original.has_counters
 
     def has_code(self, case: Case) -> bool:
         """Whether the loaded model takes the case. Its result is not checked."""
@@ -82,8 +87,6 @@ class Learner:
         is_right = isinstance(found, Outcome) and not difference(found.values, expected.values)
         if is_right:
             return Lesson(Verdict.KNOWN, expected)
-        if isinstance(found, Outcome) and case.is_made_up and self._is_erratic(case, expected):
-            return Lesson(Verdict.REJECTED)
         if not is_fixed:
             try:
                 self.trace(case)
@@ -99,10 +102,6 @@ class Learner:
         self._compare(case, found, expected)
         is_new = self.findings.methods != before.methods
         return Lesson(Verdict.LEARNED if is_new else Verdict.KNOWN, expected)
-
-    def _is_erratic(self, case: Case, first: Outcome) -> bool:
-        """Some of torch's kernels take sizes that do not fit, and return what memory held."""
-        return difference(run_case(self._original, case).values, first.values) is not None
 
     def learn_order(self, case: Case) -> None:
         """For a case whose dicts have another order than the example's."""
@@ -155,7 +154,7 @@ class Learner:
         rules = self.inventory.rules
         count = rules.count()
         try:
-            return run_traced(self._original, self.inventory, case, python_seed)
+            return run_traced(self.inventory, case, python_seed)
         except Untraceable as error:
             if id(error.module) in rules.untold and not case.is_made_up:
                 rules.told.add(id(error.module))

@@ -9,8 +9,8 @@ from torchcask.schema.arguments import value_names
 
 # These have no effect but their result.
 _PURE = frozenset((
-    m.SUBMODULE, m.MEMBER, m.CHILDREN, m.CLASS_NAME, m.IS_HOOKED, m.VALUE, m.BUILD, m.SPLIT,
-    m.FIELD, "Tensor.size", "Tensor.numel", "Tensor.stride", "torch.finfo", "torch.iinfo",
+    m.SUBMODULE, m.MEMBER, m.VALUE, m.BUILD, m.SPLIT, m.FIELD,
+    "Tensor.size", "Tensor.numel", "Tensor.stride", "torch.finfo", "torch.iinfo",
 ))  # fmt: skip
 # A value may fit several patterns. Those that fewer values fit are tried first.
 _GENERALITY = {"int": 1, "dtype": 1, "device": 1, "container": 1, "float": 2}

@@ -87,6 +87,9 @@ def record(recorder: Recorder, func: Any, args: Sequence[Any], kwargs: dict[str,
     is_data = recorder.is_data([*args, *given.values()]) or bool(_RANDOM.search(name))
     result = _ITEMS.get(name, func)(*plain(args), **plain(kwargs))
     value = recorder.frame.emit(function, positional, keywords)
+    if not function.startswith("get.") or name in ("data", "T"):
+        for each in args[0] if args and type(args[0]) in (tuple, list) else args:
+            recorder.frame.note_computing(each)
     if args and isinstance(args[0], torch.Tensor) and writes_in_place(name):
         target = recorder.marks.find(args[0])
         if target:
@@ -113,7 +116,7 @@ def _stored_name(recorder: Recorder, func: Any, args: Sequence[Any], kwargs: Any
         return stored.name
     function = name_function(func)
     if function is None:
-        recorder.refuse(f"calls `{name}`, which a file cannot")
+        recorder.refuse(f"uses a tensor's `{name}`, which a file cannot")
     return function
 
 
@@ -171,7 +174,8 @@ class _Results:
             return named(recorder, name, value, self._number_is_data(index))
         if self._name in _READS_DATA:
             recorder.refuse(f"takes a {type(value).__name__} out of a tensor")
-        recorder.guard(name, m.Pattern("equal", recorder.argument(value)))
+        concern = "dtype" if self._name == "type" else None
+        recorder.guard(name, m.Pattern("equal", recorder.argument(value)), concern)
         return value
 
     def _marked(self, name: str, value: torch.Tensor | torch.device) -> Any:

@@ -6,6 +6,7 @@ Each replacement acts as the original on other threads, and wherever nothing is 
 import builtins
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,9 +24,11 @@ from torchcask.tracing.inventory import Inventory
 from torchcask.tracing.proxies import compute, named, plain
 from torchcask.tracing.recorder import ACTIVE, Recorder, recording
 from torchcask.tracing.replacing import replaced
+from torchcask.tracing.stand_ins import stand_ins
+from torchcask.tracing.tables import TABLES
 
 Function = Callable[..., Any]
-_TABLES = ("_parameters", "_buffers", "_modules")
+_ABSENT = object()
 
 
 @contextlib.contextmanager
@@ -49,7 +52,12 @@ def _replacements(inventory: Inventory) -> list[tuple[Any, str, Any]]:
         (builtins, "min", _extreme),
         (torch, "finfo", _limits),
         (torch, "iinfo", _limits),
-        (torch, "is_grad_enabled", _is_grad_enabled),
+        (math, "sqrt", _square_root),
+        (torch, "is_grad_enabled", _state_query("grad")),
+        (torch, "is_inference_mode_enabled", _state_query("inference")),
+        (nn.Module, "to", _move),
+        (nn.RNNBase, "flatten_parameters", _unrecorded),
+        (type(torch.autograd.Variable), "__call__", _variable),
         (torch, "is_autocast_enabled", _autocast_query),
         (torch, "get_autocast_dtype", _autocast_query),
         (torch._C.ScriptFunction, "__call__", _script_call),
@@ -66,6 +74,9 @@ def _replacements(inventory: Inventory) -> list[tuple[Any, str, Any]]:
     return [
         *((owner, name, wrap(getattr(owner, name))) for owner, name, wrap in wrappers),
         (torch.autograd.Function, "apply", _apply(vars(torch.autograd.Function)["apply"])),
+        # Its checks of values would be branches on data.
+        (torch.distributions.Distribution, "_validate_args", False),
+        *stand_ins(inventory),
     ]
 
 
@@ -97,9 +108,13 @@ def _get_attribute(original: Function) -> Function:
         if id(module) not in recorder.inventory.paths:
             return original(module, name)
         own = original(module, "__dict__")
-        table = next((own[each] for each in _TABLES if name in own[each]), None)
-        if name not in own and isinstance(getattr(type(module), name, None), property):
-            return original(module, name)
+        table = next((own[each] for each in TABLES if name in own[each]), None)
+        if name not in own and table is None:
+            member = getattr(type(module), name, _ABSENT)
+            if member is _ABSENT:  # The code may ask whether it is there.
+                recorder.trace.baked.add((id(module), name))
+            if member is _ABSENT or (hasattr(member, "__get__") and not callable(member)):
+                return original(module, name)
         value = original(module, name) if table is None or name in own else table[name]
         with recorder.pausing():
             return attributes.read(recorder, module, name, value)
@@ -121,7 +136,28 @@ def _set_attribute(original: Function) -> Function:
     return set_attribute
 
 
+def _move(original: Function) -> Function:
+    def to(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        recorder = recording()
+        if recorder is None or id(module) not in recorder.inventory.paths:
+            return original(module, *args, **kwargs)
+        given = [*args, *kwargs.values()]
+        if not all(type(each) is torch.device and recorder.is_known(each) for each in given):
+            recorder.refuse("casts or moves a submodule while it is called")
+        return module  # `self.fc.to(x.device)` does nothing while a model is moved as a whole.
+
+    return to
+
+
+def _unrecorded(original: Function) -> Function:
+    return lambda *args: None if recording() else original(*args)
+
+
 # Sizes and dtypes
+
+
+def _square_root(original: Function) -> Function:
+    return lambda x: compute("python.sqrt", original, x) if isinstance(x, Proxy) else original(x)
 
 
 def _length(original: Function) -> Function:
@@ -161,15 +197,18 @@ def _limits(original: Any) -> Function:
 # Gradients and autocast
 
 
-def _is_grad_enabled(original: Function) -> Function:
-    def is_grad_enabled() -> Any:
-        recorder = recording()
-        if recorder is None:
-            return original()
-        recorder.trace.concerns.add("grad")
-        return named(recorder, recorder.frame.emit("torch.is_grad_enabled"), original())
+def _state_query(concern: str) -> Callable[[Function], Function]:
+    def wrap(original: Function) -> Function:
+        def query() -> Any:
+            recorder = recording()
+            if recorder is None:
+                return original()
+            recorder.trace.concerns.add(concern)
+            return named(recorder, recorder.frame.emit(f"torch.{original.__name__}"), original())
 
-    return is_grad_enabled
+        return query
+
+    return wrap
 
 
 def _device(recorder: Recorder, kind: str) -> a.Argument:
@@ -237,6 +276,16 @@ def _entering(describe: Function) -> Callable[[Function], Function]:
 
 
 # Functions
+
+
+def _variable(original: Function) -> Function:
+    def make(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not recording() or data is None:
+            return original(cls, data, *args, **kwargs)
+        requires_grad = args[0] if args else kwargs.get("requires_grad")
+        return data.detach().requires_grad_() if requires_grad else data.detach()
+
+    return make
 
 
 def _script_call(original: Function) -> Function:

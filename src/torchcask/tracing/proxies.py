@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from torchcask.schema import model as m
-from torchcask.tracing.frames import Mark, Proxy
+from torchcask.tracing.frames import Mark, Proxy, StandInClass
 from torchcask.tracing.recorder import ACTIVE, Recorder, recording
 from torchcask.values.arguments import encode_argument
 
@@ -36,6 +36,8 @@ def plain(value: Any) -> Any:
         return {key: plain(item) for key, item in value.items()}
     if kind is slice:
         return slice(plain(value.start), plain(value.stop), plain(value.step))
+    if kind is StandInClass:
+        return value.cls
     return value.value if isinstance(value, Proxy) else value
 
 
@@ -96,7 +98,9 @@ class _Node:
     def guard_int(self, *_: object) -> Any:
         return fix(self._proxy)
 
-    guard_float = guard_bool = guard_or_false = guard_or_true = int_ = bool_ = guard_int
+    maybe_as_int = guard_float = guard_bool = guard_or_false = guard_or_true = int_ = bool_ = (
+        guard_int
+    )
 
     def expect_true(self, *_: object) -> Any:
         """For `torch._check`."""
@@ -113,6 +117,15 @@ class _Node:
 
     def is_nested_int(self) -> bool:
         return False
+
+    def is_symbolic(self) -> bool:
+        return True
+
+    def has_hint(self) -> bool:
+        return True
+
+    def constant_int(self) -> None:
+        return None
 
 
 class _Number(Proxy):
@@ -147,12 +160,18 @@ class _Number(Proxy):
     def __deepcopy__(self, _: object) -> Any:
         return self
 
-    # Text decides nothing, as a rule: models put sizes into messages that they may never show.
     def __repr__(self) -> str:
-        return repr(self.value)
+        return format(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self.value, spec)
+        """Models put sizes into messages that they may never show, so text fixes nothing at first.
+
+        Where the text does decide something, this one leads astray, and the check then fails.
+        """
+        recorder = recording()
+        if recorder and not recorder.inventory.is_cautious:
+            return "?"
+        return format(fix(self), spec)
 
 
 def _arithmetic(name: str, is_reflected: bool = False) -> Callable[..., Any]:

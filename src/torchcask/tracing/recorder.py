@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,13 +20,14 @@ from torchcask.schema import arguments as a
 from torchcask.schema import model as m
 from torchcask.schema.arguments import Argument
 from torchcask.schema.program import Operator
-from torchcask.tracing.frames import Frame, Mark, Marks, Proxy
+from torchcask.tracing.frames import Frame, Mark, Marks, Proxy, Route, StandInClass
 from torchcask.tracing.inventory import Attribute, Inventory
 from torchcask.values.arguments import encode_argument
 from torchcask.values.sources import import_path
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__)
+_LEGACY_TENSOR_CLASS = type(torch.FloatTensor)
 _PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -56,7 +57,7 @@ class Trace:
         self.baked: set[Attribute] = set()  # read, and used as plain Python values
         self.needed: set[Attribute] = set()  # read by the recorded code, before any write
         self.written: set[Attribute] = set()
-        # What else the code branched on: "size", "dtype", "grad", "strides" or "options".
+        # What the code branched on: size, dtype, grad, inference, strides or options.
         self.concerns: set[str] = set()
         self.mode_readers: set[int] = set()  # those whose code depends on a training flag
         self.uses_python_random: nn.Module | None = None  # the innermost that draws
@@ -76,8 +77,20 @@ def recording() -> "Recorder | None":
 
 
 class Recorder:
-    def __init__(self, inventory: Inventory, omits_options: bool) -> None:
-        """With `omits_options`, the model's children get no flags in their `**kwargs`."""
+    def __init__(
+        self,
+        inventory: Inventory,
+        was_computed: Callable[[torch.Tensor], bool],
+        omits_options: bool,
+    ) -> None:
+        """Prepares for one run.
+
+        Args:
+            inventory: The model.
+            was_computed: Whether an earlier run has computed a tensor from inputs or weights.
+            omits_options: Whether the model's children get no flags in their `**kwargs`.
+        """
+        self._was_computed = was_computed
         self.inventory = inventory
         self.omits_options = omits_options
         self.trace = Trace()
@@ -85,14 +98,13 @@ class Recorder:
         self.frame = Frame(inventory.root, None, is_traced=False)
         self.is_paused = False
         self.failure: Untraceable | None = None  # kept, as torch's C++ may swallow it
-        self.read_as: dict[int, tuple[nn.Module, str]] = {}  # how each submodule was last reached
-        self._owners: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)  # of tensors
+        self._owners: dict[int, list[Route]] = defaultdict(list)  # of tensors
         self._held: list[torch.Tensor] = []  # so that no other tensor gets the id of one of those
         for module in inventory.modules:
             for table in (module._parameters, module._buffers, vars(module)):
                 for name, value in table.items():
                     if isinstance(value, torch.Tensor):
-                        self._owners[id(value)].append((module, name))
+                        self._owners[id(value)].append(Route(module, name))
                         self._held.append(value)
 
     @contextlib.contextmanager
@@ -152,7 +164,11 @@ class Recorder:
             return self._constant(torch.from_numpy(value.copy()))
         if isinstance(value, np.generic):
             value = value.item()
-        if kind is type:
+        if kind is StandInClass:
+            value = value.cls
+        if type(value) is _LEGACY_TENSOR_CLASS:
+            value = f"{value.__module__}.{value.__name__}"
+        if type(value) is type:
             value = _PYTHON_DTYPES.get(value, value)
         try:
             return encode_argument(value)
@@ -165,6 +181,11 @@ class Recorder:
         while mark and mark not in names:
             mark = mark.original
         return names[mark] if mark else None
+
+    def is_computed(self, value: object) -> bool:
+        """Whether it comes from this run, and is no weight or constant."""
+        mark = self.marks.find(value)
+        return mark is not None and mark.frame is not None
 
     def is_known(self, value: object) -> bool:
         return self._known_name(value) is not None
@@ -180,7 +201,7 @@ class Recorder:
         if name:
             return name
         owners = self._owners.get(id(value), ())
-        for owner, attribute in owners:
+        for owner, attribute in (*self.frame.routes_to(value)[-1:], *owners) if owners else ():
             name = self.read_tensor(owner, attribute, value)
             if name:
                 return name
@@ -199,6 +220,7 @@ class Recorder:
         name = self.frame.emit(m.MEMBER, (holder, a.Text(attribute)))
         mark = self.marks.find(tensor) or self.marks.add(tensor, Mark(None, is_data=True))
         self.frame.scope.names[mark] = name
+        self.guard(name, m.Pattern("tensor"))
         return name
 
     def module_name(self, module: nn.Module) -> str | None:
@@ -206,24 +228,13 @@ class Recorder:
         scope = self.frame.scope
         if id(module) in scope.modules:
             return scope.modules[id(module)]
-        if id(module) in self.read_as:
-            parent, name = self.read_as[id(module)]
-            holder = self.module_name(parent)
-            if holder:
-                return self.lookup(m.SUBMODULE, holder, name)
-        parents = self.inventory.parents.get(id(module), [])
-        for parent, _ in parents:
-            holder = self.module_name(parent)
-            if holder:
-                return self._item(holder, [each for owner, each in parents if owner is parent])
-        return None
-
-    def _item(self, container: str, keys: list[str]) -> str:
-        """A container does not tell which key it was given, so all of them must still agree."""
-        first, *others = (self.lookup(m.SUBMODULE, container, key) for key in dict.fromkeys(keys))
-        for other in others:
-            self.guard(self.frame.emit("python.eq", (first, other)), m.Pattern("truth", True))
-        return first
+        routes = self.frame.routes_to(module) or self.inventory.parents.get(id(module), [])
+        holders = [(self.module_name(owner), name) for owner, name in routes]
+        names = [self.lookup(m.SUBMODULE, holder, name) for holder, name in holders if holder]
+        # It is not known by which name the code holds a shared module, so they must still agree.
+        for other in names[1:]:
+            self.guard(self.frame.emit(m.IS_SAME, (names[0], other)), m.Pattern("truth", True))
+        return names[0] if names else None
 
     def lookup(self, function: str, *key: str) -> str:
         """Records a question about a module, which is asked only once in a call."""
@@ -249,6 +260,11 @@ class Recorder:
 
     def _constant(self, tensor: torch.Tensor) -> str:
         """A tensor that came from no recorded call, such as a global or one from NumPy."""
+        if self._was_computed(tensor):
+            self.refuse(
+                "uses a tensor that an earlier call has kept where a file cannot, as in a class or "
+                "a closure"
+            )
         if self.marks.shares_memory_with_data(tensor):
             self.refuse("makes a tensor from another by a call that cannot be recorded")
         copy = tensor.detach().clone()

@@ -37,6 +37,8 @@ class Case(NamedTuple):
     has_gradients: bool = False
     dtype: torch.dtype | None = None  # to cast the model and its inputs to
     autocast: torch.dtype | None = None
+    is_inference: bool = False
+    is_aged: bool = False  # see `Sandbox.age`
     omits_options: bool = False  # see `Recorder`
     earlier: tuple[Example, ...] = ()  # the calls that come before it
 
@@ -52,10 +54,12 @@ def _conditions(sandbox: Sandbox, case: Case) -> Iterator[list[Example]]:
     """Yields copies of the case's calls."""
     root = sandbox.root
     examples = [each.copy() for each in (*case.earlier, case.example)]
-    tensors = case.example.tensors()
+    tensors = [tensor for each in examples for tensor in each.tensors()]
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(sandbox.run(tensors, case.is_made_up))
+        if case.is_aged:
+            sandbox.age()
         root.train(case.training)
         for path in case.in_eval:
             root.get_submodule(path).training = False
@@ -65,6 +69,7 @@ def _conditions(sandbox: Sandbox, case: Case) -> Iterator[list[Example]]:
         for kind in {each.type for each in sandbox.devices.union(each.device for each in tensors)}:
             if torch.amp.is_autocast_available(kind):
                 stack.enter_context(torch.autocast(kind, case.autocast, bool(case.autocast)))
+        stack.enter_context(torch.inference_mode(case.is_inference))
         stack.enter_context(torch.set_grad_enabled(case.has_gradients))
         yield examples
 
@@ -110,15 +115,14 @@ def _generator_states(case: Case) -> list[torch.Tensor]:
     return [torch.get_rng_state(), *others]
 
 
-def run_traced(
-    sandbox: Sandbox, inventory: Inventory, case: Case, python_seed: int | None = None
-) -> Trace:
+def run_traced(inventory: Inventory, case: Case, python_seed: int | None = None) -> Trace:
     """Raises `Untraceable`, whatever the model raises."""
+    sandbox = inventory.sandbox
     with _conditions(sandbox, case) as examples:
         if python_seed is not None:
             random.seed(python_seed)
             np.random.seed(python_seed)
-        recorder = Recorder(inventory, case.omits_options)
+        recorder = Recorder(inventory, sandbox.was_computed, case.omits_options)
         with (
             as_in_export(),
             patched(inventory),

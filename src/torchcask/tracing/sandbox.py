@@ -5,7 +5,8 @@ import functools
 import random
 import re
 import sys
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,13 +44,17 @@ def writes_in_place(name: str) -> bool:
     return bool(_AUGMENTED.fullmatch(base)) or (base.endswith("_") and not base.endswith("__"))
 
 
-class _Watch(TorchFunctionMode):
-    """Copies each of the model's storages before the first write to it."""
+class Watch(TorchFunctionMode):
+    """Copies each of the model's storages before a write to it, and notes what is computed."""
 
-    def __init__(self, storages: set[int], rehearses: bool) -> None:
+    def __init__(
+        self, storages: set[int], computed: "_TensorSet", is_made_up: bool, has_accelerator: bool
+    ) -> None:
         super().__init__()
         self._storages = storages
-        self._rehearses = rehearses
+        self._computed = computed
+        self._is_made_up = is_made_up
+        self._rehearses = is_made_up and has_accelerator
         self.backups: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
 
     def __torch_function__(
@@ -67,7 +72,12 @@ class _Watch(TorchFunctionMode):
             on_host = pytree.tree_map_only(torch.Tensor, _host_copy, (args, kwargs))
             with torch.random.fork_rng(devices=[]):
                 func(*on_host[0], **on_host[1])
-        return func(*args, **kwargs)
+        if self._is_made_up and name in _UNCHECKED and not _UNCHECKED[name](*args):
+            raise ValueError(f"the sizes do not suit {name}")
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and self._computed.has_any(args):
+            self._computed.add(result)
+        return result
 
     def _back_up(self, tensor: object) -> None:
         if isinstance(tensor, torch.Tensor) and is_plain(tensor) and torch._C._has_storage(tensor):
@@ -75,6 +85,43 @@ class _Watch(TorchFunctionMode):
             if storage._cdata in self._storages:
                 self._storages.remove(storage._cdata)
                 self.backups.append((storage, storage.clone()))
+
+
+class _TensorSet:
+    """By identity, and without keeping them alive."""
+
+    def __init__(self) -> None:
+        self._tensors: weakref.WeakValueDictionary[int, torch.Tensor] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def add(self, tensor: torch.Tensor) -> None:
+        self._tensors[id(tensor)] = tensor
+
+    def has_any(self, values: Sequence[Any]) -> bool:
+        return any(
+            self.has_any(each) if type(each) in (tuple, list) else id(each) in self._tensors
+            for each in values
+        )
+
+
+def _has_input_width(data: torch.Tensor, *rest: Any) -> bool:
+    weights = [each for each in rest if isinstance(each, tuple | list)][-1]
+    return bool(data.shape[-1] == weights[0].shape[-1])
+
+
+def _has_room(data: torch.Tensor, lengths: torch.Tensor, is_batch_first: bool) -> bool:
+    return bool(lengths.max() <= data.shape[int(is_batch_first)])
+
+
+# These kernels take sizes that do not fit, and then read past the end of a tensor.
+_UNCHECKED: dict[str, Callable[..., bool]] = {
+    "lstm": _has_input_width,
+    "gru": _has_input_width,
+    "rnn_tanh": _has_input_width,
+    "rnn_relu": _has_input_width,
+    "_pack_padded_sequence": _has_room,
+}
 
 
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -87,7 +134,7 @@ def _written(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) 
         return args[1:3]  # the running statistics
     if isinstance(func, _OPERATORS) or kwargs.get("max_norm") is not None:
         return args, kwargs
-    if writes_in_place(name) or kwargs.get("inplace"):
+    if (writes_in_place(name) and name != "requires_grad_") or kwargs.get("inplace"):
         return args[:1] or kwargs
     return (kwargs["out"],) if "out" in kwargs else ()
 
@@ -132,14 +179,17 @@ class Sandbox:
         self._parameters = [(each, each.data, each.requires_grad) for each in root.parameters()]
         self._buffers = list(root.buffers())
         self._storages = {each.untyped_storage()._cdata for each in tensors if is_plain(each)}
+        self._computed = _TensorSet()  # from inputs or parameters, in any run
+        for parameter, _, _ in self._parameters:
+            self._computed.add(parameter)
         self.devices = {each.device for each in tensors}
 
     @contextlib.contextmanager
-    def run(self, inputs: Sequence[torch.Tensor] = (), is_made_up: bool = False) -> Iterator[None]:
+    def run(self, inputs: Sequence[torch.Tensor] = (), is_made_up: bool = False) -> Iterator[Watch]:
         """Inputs that are made up may be wrong for the model, and must then do no lasting harm."""
         devices = self.devices | {each.device for each in inputs}
         accelerators = [each for each in devices if each.type not in ("cpu", "meta")]
-        watch = _Watch(set(self._storages), rehearses=is_made_up and bool(accelerators))
+        watch = Watch(set(self._storages), self._computed, is_made_up, bool(accelerators))
         with contextlib.ExitStack() as stack:
             stack.callback(self._restore, watch)
             stack.enter_context(sparing_imports())
@@ -150,8 +200,22 @@ class Sandbox:
             if "torch._dynamo" in sys.modules:  # Without it, no part of the model is compiled.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             self._copy_buffers()
+            for tensor in inputs:
+                self._computed.add(tensor)
             stack.enter_context(watch)
-            yield
+            yield watch
+
+    def was_computed(self, tensor: torch.Tensor) -> bool:
+        """Whether a run has computed it from inputs or parameters."""
+        return self._computed.has_any([tensor])
+
+    def age(self) -> None:
+        """In a run: sets the numbers that earlier runs have changed as after very many calls."""
+        self._snapshot.age()
+
+    @property
+    def has_counters(self) -> bool:
+        return bool(self._snapshot.counters)
 
     def _copy_buffers(self) -> None:
         """A write to a buffer itself would spoil a backward pass that the caller has yet to run."""
@@ -164,7 +228,7 @@ class Sandbox:
                 if buffer is not None:
                     module._buffers[name] = copies[id(buffer)]
 
-    def _restore(self, watch: _Watch) -> None:
+    def _restore(self, watch: Watch) -> None:
         self.had_python_state |= self._snapshot.restore()
         for storage, backup in watch.backups:
             storage.copy_(backup)

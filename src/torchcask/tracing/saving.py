@@ -1,6 +1,5 @@
 """From an `nn.Module` to a file's contents."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -8,7 +7,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from torchcask.archive.store import Store
-from torchcask.errors import CaskError, CaskWarning, UnsupportedError, UsageError, listed
+from torchcask.errors import UnsupportedError, UsageError, listed
 from torchcask.modules.usages import stand_in_call
 from torchcask.operators.functions import operator_behind
 from torchcask.operators.traits import addresses_storage
@@ -17,19 +16,11 @@ from torchcask.schema.contents import Contents
 from torchcask.schema.manifest import Entry, Manifest, Weight
 from torchcask.tensors.encoding import TensorTable
 from torchcask.tracing.assembling import Assembler, Assembly
+from torchcask.tracing.attempts import Given, trace_model
 from torchcask.tracing.examples import Example, Target, read_examples
-from torchcask.tracing.exploring import Explorer
 from torchcask.tracing.findings import Findings
-from torchcask.tracing.inventory import Inventory, blueprint_of
-from torchcask.tracing.learning import Learner, RestartError
-from torchcask.tracing.recorder import Untraceable
-from torchcask.tracing.replacing import LOCK
+from torchcask.tracing.inventory import Inventory
 from torchcask.tracing.sizes import Freedom
-
-_WAYS_OUT = (
-    "Write a branch on data with torch.cond; or save torch.jit.script(model); or keep the weights "
-    "alone, with torchcask.save_state."
-)
 
 
 class Request(NamedTuple):
@@ -41,22 +32,17 @@ class Request(NamedTuple):
     opset_version: Mapping[str, int] | None = None
 
 
-class _Given(NamedTuple):
-    example: Example
-    freedom: Freedom
-
-
 def encode_model(root: nn.Module, request: Request) -> Contents:
     root = _unwrapped(root)
-    inventory = Inventory(root)
     _check_weights(root)
+    inventory = Inventory(root)
     given = []
     for key, examples in read_examples(root, request.example, request.methods).items():
         declared = _declared(request, key, [each.by_name(root) for each in examples])
-        given += [_Given(each, Freedom(each, each.by_name(root), declared)) for each in examples]
+        given += [Given(each, Freedom(each, each.by_name(root), declared)) for each in examples]
         if declared is not None:  # Its guards need code of the module's own.
             inventory.rules.traced.add(id(root.get_submodule(examples[0].target.module)))
-    return _encode(inventory, given, request.opset_version)
+    return _contents(*trace_model(inventory, given, request.opset_version))
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -112,8 +98,8 @@ def encode_loaded_model(
         for usage in usages:
             module, _, method = usage.path.rpartition(".")
             example = Example(Target(module, method), *stand_in_call(usage))
-            given.append(_Given(example, Freedom(example, {}, None)))
-        return _encode(inventory, given, opset_version)
+            given.append(Given(example, Freedom(example, {}, None)))
+        return _contents(*trace_model(inventory, given, opset_version))
     except (UsageError, AttributeError) as error:
         raise UsageError(
             f"the model has changed, and made-up inputs do not suit it ({error}). Give `example`."
@@ -158,81 +144,6 @@ def _cast_like_weights(
     return tuple(
         replace(each, inputs=follow(each.inputs), outputs=follow(each.outputs)) for each in usages
     )
-
-
-def _encode(
-    inventory: Inventory, given: Sequence[_Given], opset_version: Mapping[str, int] | None
-) -> Contents:
-    # The model's warnings would be about inputs that its user never gave.
-    with LOCK, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assembler = Assembler(inventory, opset_version)
-        while True:
-            learner = Learner(inventory, assembler)
-            explorers = [Explorer(learner, *each) for each in given]
-            try:
-                problem = _explore(learner, explorers)
-                break
-            except RestartError:
-                continue
-            except Untraceable as error:
-                if not inventory.keeps_none:
-                    inventory.keeps_none = True
-                    continue
-                raise UnsupportedError(f"{error} {_WAYS_OUT}") from error.__cause__
-    if problem:
-        warnings.warn(
-            f"the model is saved for eval mode alone, and its train() will raise. In training "
-            f"mode, {problem}",
-            CaskWarning,
-            stacklevel=5,
-        )
-    return _contents(assembler.assemble(learner.findings), [each.usage() for each in explorers])
-
-
-def _explore(learner: Learner, explorers: Sequence[Explorer]) -> str | None:
-    """Returns why training mode cannot be stored, if it cannot."""
-    for explorer in explorers:
-        explorer.learn_example()
-    for explorer in explorers:
-        explorer.explore_eval()
-        explorer.explore_conditions([False])
-    blueprints = filter(None, map(blueprint_of, learner.inventory.modules))
-    reason = next(filter(None, (each.stored.untrainable for each in blueprints)), None)
-    in_eval = learner.findings
-    try:
-        if reason:
-            raise Untraceable(reason, learner.inventory.root)
-        for explorer in explorers:
-            explorer.explore_training()
-            explorer.explore_conditions([True])
-    except Untraceable as error:
-        learner.findings = in_eval
-        _salvage_training(learner, explorers, error)
-        return str(error)
-    return None
-
-
-def _salvage_training(learner: Learner, explorers: Sequence[Explorer], error: Untraceable) -> None:
-    """The modules that are not at fault, and have none below them that is, can still train."""
-    places = learner.inventory.places
-    at_fault = [place for place in places if type(place.module) is type(error.module)]
-    before = learner.findings
-    try:
-        for explorer in explorers:
-            explorer.explore_training(frozenset(place.path for place in at_fault))
-    except (Untraceable, CaskError):
-        learner.findings = before
-    # The error's own text may have source code, or values of the example.
-    location = f" ({error.location})" if error.location else ""
-    reason = f"{learner.inventory.describe(error.module)} could not be traced in it{location}."
-    reasons = {}
-    for place in at_fault:
-        reasons[id(place.module)] = reason
-        while place.parent is not None:
-            place = places[place.parent]
-            reasons[id(place.module)] = reason
-    learner.findings = learner.findings.without_training(reasons)
 
 
 def _contents(assembly: Assembly, usages: Sequence[m.Usage]) -> Contents:

@@ -5,10 +5,13 @@ import types
 from collections import deque
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 _DEEPEST = 4  # objects in objects, below a module
+_LARGEST_ARRAY = 1 << 20  # in bytes. A larger one is more likely a table than a counter.
+_VERY_MANY = 10**9 - 1  # One more is a multiple of most periods.
 _PLAIN = frozenset((bool, int, float, str, type(None)))
 
 
@@ -22,6 +25,9 @@ class Snapshot:
         own: list[Any] = [(vars(each), each._parameters, each._buffers) for each in self.modules]
         self._tables = [(table, dict(table)) for tables in own for table in tables]
         self._seen = {id(table) for table, _ in self._tables}
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []  # each with a copy
+        # The places in dicts, lists and arrays at which a run has changed a number.
+        self.counters: dict[tuple[int, object], Any] = {}
         self._empty: list[Any] = []  # Most containers are, being tables of hooks.
         self._copies: list[tuple[Any, list[Any]]] = []
         for table, _ in self._tables:
@@ -41,6 +47,10 @@ class Snapshot:
                     self._empty.append(value)
             elif isinstance(value, torch.Tensor):
                 self.tensors.append(value)
+                self._visit_all([vars(value)], depth + 1)
+            elif isinstance(value, np.ndarray):
+                if value.flags.writeable and value.nbytes <= _LARGEST_ARRAY:
+                    self._arrays.append((value, value.copy()))
             elif isinstance(value, tuple):
                 self._visit_all(value, depth)
             elif depth < _DEEPEST and _holds_model_state(type(value)):
@@ -57,8 +67,25 @@ class Snapshot:
             if list(map(id, _contents(container))) != list(map(id, before)):
                 changed.append((container, before))
         for container, before in changed:
+            self._note_counters(container, before)
             _refill(container, before)
-        return bool(changed)
+        arrays = [pair for pair in self._arrays if pair[0].tobytes() != pair[1].tobytes()]
+        for array, copy in arrays:
+            self.counters[id(array), ...] = array
+            array[...] = copy
+        return bool(changed or arrays)
+
+    def _note_counters(self, container: Any, before: list[Any]) -> None:
+        now = _contents(container)
+        if len(now) == len(before) and isinstance(container, dict | list):
+            keys = [*container, *container] if isinstance(container, dict) else range(len(now))
+            for key, old, new in zip(keys, before, now, strict=True):
+                if type(old) in (int, float) and type(new) in (int, float) and old != new:
+                    self.counters[id(container), key] = container
+
+    def age(self) -> None:
+        for (_, key), container in self.counters.items():
+            container[key] = _VERY_MANY
 
 
 def _contents(container: Any) -> list[Any]:

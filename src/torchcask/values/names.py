@@ -8,7 +8,9 @@ from torchcask.errors import ForbiddenError
 ORIGIN = "_torchcask_origin"
 # Where an `nn.Module` keeps its hooks.
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
-_OURS = ("_torchcask", "_torchcask_pending", ORIGIN)
+# The attribute in which a loaded model's class has the names of the original's bases.
+ANCESTORS = "_torchcask_ancestors"
+_OURS = ("_torchcask", "_torchcask_check", "_torchcask_pending", ORIGIN, ANCESTORS)
 _TAKEN = frozenset([*dir(nn.Module), *vars(nn.Module()), *_OURS])
 
 

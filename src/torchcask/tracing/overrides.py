@@ -1,0 +1,66 @@
+"""Finds out what a model's own `train` does, such as to keep a backbone in eval mode."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from torchcask.schema.model import KeptMode
+from torchcask.tracing.attributes import is_setting
+from torchcask.tracing.inventory import blueprint_of
+from torchcask.tracing.sandbox import Sandbox
+
+
+class Switch(NamedTuple):
+    """What a module's `train` does besides the usual."""
+
+    kept_modes: tuple[KeptMode, ...] = ()
+    gradients: tuple[tuple[bool, str, bool], ...] = ()  # as in the schema's `Class`
+    other_effects: frozenset[bool] = frozenset()  # the modes for which it changes more than those
+
+
+def switch_of(module: nn.Module) -> Switch:
+    has_own = "train" in vars(module) or type(module).train is not nn.Module.train
+    if not has_own or blueprint_of(module):
+        return Switch()
+    kept: list[KeptMode] = []
+    other_effects = set()
+    now = _requiring_gradients(module)
+    after: dict[bool, dict[str, bool]] = {}
+    sandbox = Sandbox(module)
+    for mode in (False, True):
+        with sandbox.run() as watch:
+            before = _attributes(module)
+            buffers = [each.clone() for each in module.buffers()]
+            module.train(mode)
+            are_buffers_same = all(map(_is_same, buffers, module.buffers()))
+            if watch.backups or not are_buffers_same or _attributes(module) != before:
+                other_effects.add(mode)
+            after[mode] = _requiring_gradients(module)
+            found = module.named_modules()
+            kept += [KeptMode(mode, path) for path, each in found if each.training != mode]
+    changing = [name for name in now if any(each.get(name) != now[name] for each in after.values())]
+    gradients = [(mode, name, after[mode][name]) for mode in after for name in changing]
+    return Switch(tuple(kept), tuple(gradients), frozenset(other_effects))
+
+
+def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.layout != torch.strided or torch.equal(one.nan_to_num(), other.nan_to_num())
+
+
+def _requiring_gradients(module: nn.Module) -> dict[str, bool]:
+    return {name: each.requires_grad for name, each in module.named_parameters()}
+
+
+def _attributes(root: nn.Module) -> dict[tuple[str, str], object]:
+    return {
+        (path, name): repr(value) if is_setting(value) else id(value)
+        for path, module in root.named_modules()
+        for name, value in (vars(module) | module._parameters | module._modules).items()
+        if name != "training"
+    }
+
+
+def has_own_casts(module: nn.Module) -> bool:
+    """Whether `to`, `half` and the like do something of its own."""
+    return not type(module)._apply.__module__.startswith(("torch.", "torchcask."))
