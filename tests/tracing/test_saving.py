@@ -82,6 +82,35 @@ def test_sizes_have_readable_names():
     assert signature(text) == ["int64[batch, length]", "float32[batch, length, 3]"]
 
 
+def test_a_nearby_threshold_is_tried_and_a_far_one_raises():
+    def forward(_, x):
+        assert len(x) > 0, f"there are {len(x)} rows"
+        return x * (1 if len(x) <= 40 else 2 if len(x) <= 5000 else 3)
+
+    loaded = through(model(forward), X)
+    assert loaded(torch.ones(90, 4)).max() == 2
+    with pytest.raises(InputError, match=r"<= 5000\) is True, and it is False"):
+        loaded(torch.ones(6000, 4))
+
+
+def test_text_that_is_made_of_a_size_fixes_it():
+    loaded = through(model(lambda _, x: x * 2 if f"{x.shape[1]}" in ("64", "99") else x), X)
+    with pytest.raises(InputError, match="is 4, and it is 64"):
+        loaded(torch.ones(2, 64))
+
+
+def test_whether_two_arguments_are_one_is_followed():
+    def forward(_, query, key):
+        return query * 2 if query is key else query - key
+
+    inner = model(forward)
+    outer = model(lambda self, x: self.inner(x, x) + self.inner(x, x.sin()), inner=inner)
+    assert torch.equal(through(outer, X)(X), outer(X))
+    assert torch.equal(through(inner, (X, X))(X, X), X * 2)
+    with pytest.raises(InputError, match="is_"):
+        through(inner, (X, -X))(X, X)
+
+
 def test_a_size_that_python_loops_over_is_fixed_and_says_so():
     eager = model(lambda self, x: sum(self.head(x[:, t]) for t in range(x.shape[1])), head=linear())
     data = saved(eager, example=torch.randn(1, 3, 4))

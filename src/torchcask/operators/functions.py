@@ -71,7 +71,7 @@ _PROPERTIES = "H T data device dtype imag itemsize layout mH mT nbytes ndim real
 _FLAGS = "is_leaf is_nested is_quantized is_sparse is_sparse_csr"
 _LIMITS = "bits eps max min resolution smallest_normal tiny"
 _ARITHMETIC = (
-    "abs add and_ eq floordiv ge getitem gt le lshift lt mod mul ne neg or_ pos pow rshift "
+    "abs add and_ eq floordiv ge getitem gt is_ le lshift lt mod mul ne neg or_ pos pow rshift "
     "setitem sub truediv xor"
 )
 

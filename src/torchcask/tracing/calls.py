@@ -1,5 +1,6 @@
 """Records the calls of modules. Each gets a frame of its own."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torchcask.tracing.boundaries import hand_back, receive, send, take_back
 from torchcask.tracing.containers import tensors_in
 from torchcask.tracing.frames import Frame, KnownContainer, Mark
 from torchcask.tracing.inventory import blueprint_of
+from torchcask.tracing.peeking import compared_by_identity
 from torchcask.tracing.recorder import Recorder, Traced
 from torchcask.tracing.replacing import as_in_export
 from torchcask.tracing.sandbox import python_generators
@@ -102,8 +104,12 @@ def _record(
         parameters, values = _assigned(recorder, name, args, kwargs)
         optional = _drop_keywords(recorder, parameters, values)
         inputs = [frame.new_name() for _ in parameters]
+        twins = _guard_identities(recorder, name, parameters, inputs, values)
         for index, parameter in enumerate(parameters):
-            values[index] = _receive_argument(recorder, inputs[index], parameter, values[index])
+            if index in twins:
+                values[index] = values[twins[index]]
+            else:
+                values[index] = _receive_argument(recorder, inputs[index], parameter, values[index])
         args, kwargs = signatures.as_called(parameters, values, len(args))
     if check:
         check(args, kwargs)
@@ -138,6 +144,30 @@ def _assigned(
             return parameters, values
         without_signature.add(id(module))  # A hook or a decorator changes the arguments.
     return signatures.ANY_ARGUMENTS, [tuple(args), dict(kwargs)]
+
+
+def _guard_identities(
+    recorder: Recorder,
+    name: str,
+    parameters: tuple[m.Parameter, ...],
+    inputs: list[str],
+    values: list[Any],
+) -> dict[int, int]:
+    """For `query is key`. Returns, for each parameter that must stay an earlier one, that one."""
+    code = getattr(inspect.unwrap(getattr(recorder.frame.module, name)), "__code__", None)
+    indices = {each.name: index for index, each in enumerate(parameters)}
+    given = [None if each is signatures.LEFT_OUT else each for each in values]
+    twins = {}
+    for pair in compared_by_identity(code) if code else ():
+        if indices.keys() >= set(pair):
+            first, second = sorted(indices[each] for each in pair)
+            test = recorder.frame.emit("python.is_", (inputs[first], inputs[second]))
+            one = given[first]
+            other = given[second]
+            recorder.guard(test, m.Pattern("truth", one is other))
+            if one is other and isinstance(one, torch.Tensor) and first != second:
+                twins[second] = first
+    return twins
 
 
 def _drop_keywords(

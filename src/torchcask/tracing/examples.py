@@ -41,9 +41,12 @@ class Example(NamedTuple):
         return Example(self.target, *map_tensors((self.args, self.kwargs), change))
 
     def copy(self) -> "Example":
-        return self.with_tensors(
-            lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        )
+        """A tensor that is given twice stays one."""
+        clones = {
+            id(each): each.detach().clone().requires_grad_(each.requires_grad)
+            for each in self.tensors()
+        }
+        return self.with_tensors(lambda tensor: clones[id(tensor)])
 
     def parameters(self, root: nn.Module) -> tuple[Parameter, ...]:
         method = getattr(root.get_submodule(self.target.module), self.target.method)

@@ -20,6 +20,10 @@ from torchcask.tracing.usages import Observation, describe_usage
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _AUTOCASTS = (torch.bfloat16, torch.float16)
 _MOST_PAIRS = 12
+_MOST_THRESHOLDS = 8
+# A threshold is tried if it is at most this, or that many times the example's size.
+_NEAR = 256
+_NEAR_FACTOR = 4
 _MOST_NUMBERS = 8  # of an example, that are tried with other values
 _OTHER_NUMBERS = {int: (2, 3), float: (0.5, 0.25)}
 
@@ -125,14 +129,29 @@ class Explorer:
         larger = [(size, size.value if size.value > 1 else value) for size, value in self._free]
         edges = [[*larger, one] for one in ones if len(ones) > 1]
         edges.append([(size, size.nearest(value + 1)) for size, value in larger])
+        edges += [[*larger, change] for change in self._across_thresholds()]
         for changes in edges:
             if not self._learner.has_code(self._made_up(resized(self._case.example, changes))):
                 self._probe(changes)
 
+    def _across_thresholds(self) -> list[Change]:
+        """For each number nearby that a free size was compared with, the values around it."""
+        changes: list[Change] = []
+        for compared, threshold in sorted(self._learner.findings.thresholds):
+            for size, _ in self._free:
+                if compared == size.value and 2 < threshold <= max(_NEAR, _NEAR_FACTOR * compared):
+                    beyond = threshold + 1 if threshold >= compared else threshold - 1
+                    changes += [(size, size.nearest(each)) for each in (threshold, beyond)]
+        return changes[:_MOST_THRESHOLDS]
+
     def _explore_values(self) -> None:
         """No probe has shown that the example's code also holds for other values."""
         redrawn = self._made_up(resized(self._case.example, ()))
-        if self._learner.learn(redrawn).verdict in (Verdict.LEARNED, Verdict.UNSUPPORTED):
+        tensors = self._case.example.tensors()
+        verdict = self._learner.learn(redrawn).verdict
+        # Where the example has one tensor twice, the redrawn one has two.
+        is_alike = len(set(map(id, tensors))) == len(tensors)
+        if verdict is Verdict.UNSUPPORTED or (verdict is Verdict.LEARNED and is_alike):
             raise Untraceable(
                 f"{redrawn.example.target.path} runs other code for other values of its inputs, "
                 "as when it loops over what `nonzero` has found.",

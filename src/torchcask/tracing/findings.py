@@ -32,6 +32,7 @@ class Findings:
         self.needed: frozenset[Attribute] = frozenset()
         self.written: frozenset[Attribute] = frozenset()
         self.concerns: frozenset[str] = frozenset()
+        self.thresholds: frozenset[tuple[int, int]] = frozenset()
         self.mode_readers: frozenset[int] = frozenset()
         self.untrainable: dict[int, str] = {}  # with the reason
         # Alike modules have equal traces, and these caches give them one object for their code.
@@ -55,6 +56,7 @@ class Findings:
         new.needed = self.needed | trace.needed
         new.written = self.written | trace.written
         new.concerns = self.concerns | trace.concerns
+        new.thresholds = self.thresholds | trace.thresholds
         new.mode_readers = self.mode_readers | trace.mode_readers
         return new
 

@@ -1,13 +1,12 @@
 """Records the model's calls of torch, as it made them: `x.view(...)` or `functional.gelu(x)`."""
 
-import dis
 import functools
 import inspect
 import operator
 import re
 import sys
 from collections.abc import Sequence
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from torchcask.schema import model as m
 from torchcask.tracing import flow
 from torchcask.tracing.boundaries import alias
 from torchcask.tracing.frames import Mark
+from torchcask.tracing.peeking import compares_dtypes_by_identity
 from torchcask.tracing.proxies import fix, named, plain
 from torchcask.tracing.recorder import Recorder, recording
 from torchcask.tracing.sandbox import function_name, writes_in_place
@@ -65,7 +65,7 @@ class RecordingMode(TorchFunctionMode):
             return _CONVERSIONS[name](number if type(number) is bool else fix(number))
         with recorder.pausing():
             result = record(recorder, func, args, kwargs)
-        if name == "dtype" and _compares_dtypes_by_identity(sys._getframe(1).f_code):
+        if name == "dtype" and compares_dtypes_by_identity(sys._getframe(1).f_code):
             return fix(result)
         return result
 
@@ -136,18 +136,6 @@ def _without_defaults(func: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         for key, value in kwargs.items()
         if key not in defaults or type(value) is not type(defaults[key]) or value != defaults[key]
     }
-
-
-@functools.lru_cache(maxsize=4096)
-def _compares_dtypes_by_identity(code: CodeType) -> bool:
-    """Whether the function has something like `is torch.float16`, which no proxy can satisfy."""
-    before = ""
-    for instruction in dis.get_instructions(code):
-        is_dtype = "dtype" in before or isinstance(vars(torch).get(before), torch.dtype)
-        if instruction.opname == "IS_OP" and is_dtype:
-            return True
-        before = instruction.argval if isinstance(instruction.argval, str) else ""
-    return False
 
 
 class _Results:

@@ -56,6 +56,7 @@ def _replacements(inventory: Inventory) -> list[tuple[Any, str, Any]]:
         (torch, "is_grad_enabled", _state_query("grad")),
         (torch, "is_inference_mode_enabled", _state_query("inference")),
         (nn.Module, "to", _move),
+        (nn.Module, "_apply", _move),
         (nn.RNNBase, "flatten_parameters", _unrecorded),
         (type(torch.autograd.Variable), "__call__", _variable),
         (torch, "is_autocast_enabled", _autocast_query),

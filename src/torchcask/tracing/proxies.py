@@ -15,7 +15,8 @@ import torch
 
 from torchcask.schema import model as m
 from torchcask.tracing.frames import Mark, Proxy, StandInClass
-from torchcask.tracing.recorder import ACTIVE, Recorder, recording
+from torchcask.tracing.peeking import is_making_a_message
+from torchcask.tracing.recorder import ACTIVE, Recorder, recording, users_frame
 from torchcask.values.arguments import encode_argument
 
 _BINARY = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
@@ -71,6 +72,9 @@ def compute(name: str, function: Callable[..., Any], *operands: Any) -> Any:
         if isinstance(result, bool):
             is_dtype = any(isinstance(each, DTypeProxy) for each in operands)
             recorder.trace.concerns.add("dtype" if is_dtype else "size")
+            numbers = [each for each in operands if type(each) is int]
+            sizes = [each.value for each in operands if type(each) is IntProxy]
+            recorder.trace.thresholds.update(zip(sizes, numbers, strict=False))
         value = recorder.frame.emit(name, tuple(map(recorder.argument, operands)))
         return named(recorder, value, result, recorder.is_data(operands))
 
@@ -164,13 +168,15 @@ class _Number(Proxy):
         return format(self)
 
     def __format__(self, spec: str) -> str:
-        """Models put sizes into messages that they may never show, so text fixes nothing at first.
+        """Models put sizes into messages that they may never show, and that fixes nothing.
 
-        Where the text does decide something, this one leads astray, and the check then fails.
+        If such a text does decide something, this one leads astray, and the check then fails.
         """
         recorder = recording()
         if recorder and not recorder.inventory.is_cautious:
-            return "?"
+            line = users_frame()
+            if line is None or is_making_a_message(line):
+                return "?"
         return format(fix(self), spec)
 
 

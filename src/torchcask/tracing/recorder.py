@@ -59,6 +59,7 @@ class Trace:
         self.written: set[Attribute] = set()
         # What the code branched on: size, dtype, grad, inference, strides or options.
         self.concerns: set[str] = set()
+        self.thresholds: set[tuple[int, int]] = set()  # a size, and what it was compared with
         self.mode_readers: set[int] = set()  # those whose code depends on a training flag
         self.uses_python_random: nn.Module | None = None  # the innermost that draws
 
@@ -119,7 +120,7 @@ class Recorder:
     def refuse(self, fault: str) -> NoReturn:
         module = self.frame.module
         where = self.inventory.describe(module)
-        line = _users_frame()
+        line = users_frame()
         location = _location(line) if line else ""
         if line:
             code = linecache.getline(line.f_code.co_filename, line.f_lineno).strip()
@@ -133,7 +134,7 @@ class Recorder:
             self.trace.concerns.add(concern)
         if (name, pattern) not in scope.guarded:
             scope.guarded.add((name, pattern))
-            line = _users_frame()
+            line = users_frame()
             scope.steps.append(m.Guard(name, pattern, _location(line) if line else ""))
 
     def is_data(self, value: object) -> bool:
@@ -281,7 +282,7 @@ class Recorder:
         return name
 
 
-def _users_frame() -> FrameType | None:
+def users_frame() -> FrameType | None:
     """The innermost frame of the model's own code."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):

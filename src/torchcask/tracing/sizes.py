@@ -62,7 +62,9 @@ class Freedom:
         self._dims: dict[Axis, Any] = {}  # torch's `Dim` for each dimension that is not static
         self.is_declared = declared is not None
         if declared is not None:
-            self._index = {id(tensor): index for index, tensor in enumerate(self._tensors)}
+            self._indices: dict[int, list[int]] = defaultdict(list)  # A tensor may be given twice.
+            for index, tensor in enumerate(self._tensors):
+                self._indices[id(tensor)].append(index)
             for name, spec in _by_name(declared, arguments).items():
                 self._declare(name, arguments[name], spec)
 
@@ -76,7 +78,8 @@ class Freedom:
                 if not (is_dim and isinstance(dim, int) and -value.dim() <= dim < value.dim()):
                     raise _misfit(f"{path}, dimension {dim!r},")
                 if hasattr(each, "min") and _hint(each) != "STATIC":
-                    self._dims[Axis(self._index[id(value)], dim % value.dim())] = each
+                    for index in self._indices[id(value)]:
+                        self._dims[Axis(index, dim % value.dim())] = each
         elif container and isinstance(spec, dict | tuple | list) and len(spec) == len(value):
             keys = list(value) if isinstance(value, dict) else range(len(value))
             if isinstance(spec, dict) != isinstance(value, dict) or (
