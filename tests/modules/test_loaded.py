@@ -147,6 +147,16 @@ def test_each_name_of_a_shared_module_is_replaced_by_itself(place):
     agree((loaded, eager))
 
 
+def test_a_module_that_the_model_holds_in_a_plain_list_cannot_be_replaced():
+    eager = model(lambda self, x: self.steps[0](x), fc=linear())
+    eager.steps = [eager.fc]
+    loaded = through(through(eager, X))
+    agree((loaded, eager))
+    loaded.fc = linear()  # The original would go on calling the old one.
+    with pytest.raises(UnsupportedError, match="plain list or a closure"):
+        loaded(X)
+
+
 def over_children(self, x):
     for child in self.children():
         x = child(x)
@@ -184,7 +194,7 @@ def test_what_python_has_seen_of_the_modules_cannot_change_unnoticed(forward, ch
 
 def test_asking_for_the_dtype_of_the_first_weight_hinders_no_change():
     def forward(self, x):
-        dtypes = [each.dtype for each in self.parameters()]
+        dtypes = [each.dtype for each in self.parameters() if each.is_floating_point()]
         return self.head(self.fc(x.to(dtypes[0])))
 
     eager = model(forward, fc=linear(), head=linear())
@@ -201,6 +211,16 @@ def test_a_cast_of_the_models_own_is_not_done_otherwise():
 
     with pytest.raises(UnsupportedError, match="a cast of its own"):
         through(Wide(4, 4), X).cpu().half()
+
+    class Forgetful(nn.Linear):
+        def _apply(self, fn, recurse=True):
+            self.cache = {}
+            return super()._apply(fn, recurse)
+
+    eager = Forgetful(4, 4)
+    eager(X).sum().backward()
+    assert through(eager, X).half().weight.dtype == torch.float16
+    assert eager.weight.dtype == eager.weight.grad.dtype == torch.float32
 
 
 def test_a_cast_model_is_saved_again_for_its_new_dtype(pair, path):

@@ -9,6 +9,7 @@ import random
 import struct
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -239,6 +240,16 @@ def test_a_model_that_acts_otherwise_while_it_is_traced_is_refused():
     eager = model(lambda _, x: x + 1 if torch.compiler.is_compiling() else x)
     with pytest.raises(UnsupportedError, match="the result differs by up to 1"):
         saved(eager, example=X)
+
+
+def test_a_first_input_that_an_object_keeps_is_refused():
+    def forward(self, x):
+        if self.memory.first is None:
+            self.memory.first = x.clone()
+        return x - self.memory.first
+
+    with pytest.raises(UnsupportedError, match="neither its inputs nor its own submodules"):
+        saved(model(forward, memory=types.SimpleNamespace(first=None)), example=X)
 
 
 def test_a_tensor_that_is_kept_out_of_reach_is_refused():

@@ -76,6 +76,15 @@ def _is_instance(module: nn.Module, *names: str) -> bool:
     return any(name in lineage for name in names)
 
 
+def _check_held(module: nn.Module) -> None:
+    if m.HELD not in vars(module):
+        raise UnsupportedError(
+            f"a {type(module).__name__} has replaced a submodule that the original model calls by "
+            "way of a plain list or a closure, and so would go on calling. Put that one back, and "
+            "hook it or change its weights."
+        )
+
+
 def is_hooked(module: nn.Module) -> bool:
     return any(getattr(module, table) for table in HOOK_TABLES) or "forward" in vars(module)
 
@@ -153,6 +162,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     m.WEIGHTS: lambda module: (*module._parameters, *module._buffers),
     m.IS_SAME: operator.is_,
     m.IS_INSTANCE: _is_instance,
+    m.CHECK_HELD: _check_held,
     m.CLASS_NAME: lambda module: type(module).__name__,
     m.IS_HOOKED: is_hooked,
     m.REFILL: _refill,

@@ -20,6 +20,8 @@ from torchcask.schema.program import Operator, Tree
 
 # The first input of every method.
 SELF = "self"
+# The setting of a module that the original called by a reference outside the tree.
+HELD = "_is_held_elsewhere"
 
 
 class Pattern(Row, frozen=True, omit_defaults=True):
@@ -236,6 +238,7 @@ CHILDREN = "module.children"  # (module): the names of its children
 WEIGHTS = "module.weights"  # (module): the names of its own parameters and buffers
 IS_SAME = "module.is_same"  # (module, other)
 IS_INSTANCE = "module.is_instance"  # (module, *names of classes)
+CHECK_HELD = "module.check_held"  # (module): it must be the one that was stored with `HELD`
 CLASS_NAME = "module.class_name"  # (module)
 IS_HOOKED = "module.is_hooked"  # (module)
 VALUE = "container.value"  # (value): gives a list or dict a name
@@ -255,6 +258,7 @@ DIFFERENTIABLE = "flow.differentiable"  # (forward, backward or nothing, inputs)
 
 ON_MODULES = (
     SUBMODULE, MEMBER, STORE, CALL, CHILDREN, WEIGHTS, IS_SAME, IS_INSTANCE, CLASS_NAME, IS_HOOKED,
+    CHECK_HELD,
 )  # fmt: skip
 BY_NAME = (SUBMODULE, MEMBER, STORE)
 CONTEXTS = (GRAD, AUTOCAST)

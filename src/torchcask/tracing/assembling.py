@@ -52,6 +52,7 @@ class Assembler:
         # What code that is not traced again may ask of a module, which may be new to it.
         self._asked = {"weight", "bias", *_attributes_read(self._loaded.values())}
         self.switches = {id(each): switch_of(each) for each in inventory.modules}
+        self._own_casts = {id(each) for each in inventory.modules if has_own_casts(each)}
         self._aliases = {id(each): self._aliases_of(each) for each in inventory.modules}
 
     def assemble(self, findings: Findings) -> Assembly:
@@ -129,7 +130,7 @@ class Assembler:
             aliases=self._aliases[id(module)],
             kept_modes=switch.kept_modes,
             gradients=switch.gradients,
-            has_own_casts=has_own_casts(module),
+            has_own_casts=id(module) in self._own_casts,
             untrainable=untrainable,
         )
 
@@ -159,6 +160,8 @@ class Assembler:
         is_traced = self._inventory.is_traced(module)
         inherited = needed.difference(module._parameters, module._buffers, module._modules)
         values = vars(module) | {name: getattr(module, name, None) for name in sorted(inherited)}
+        if m.HELD in needed:
+            values[m.HELD] = True
         settings: dict[str, a.Argument] = {}
         for name, value in values.items():
             is_leftover = (id(module), name) in findings.written and name not in needed

@@ -38,6 +38,9 @@ def call_module(
     with recorder.pausing():
         callee = recorder.module_name(module) or recorder.crossing(None)
         caller.note_computing(module)
+        if not (caller.routes_to(module) or id(module) in caller.scope.modules):
+            recorder.trace.needed.add((id(module), m.HELD))
+            recorder.lookup(m.CHECK_HELD, callee)
         is_inlined = id(module) in inventory.rules.inlined
         if is_inlined:
             recorder.guard(recorder.lookup(m.IS_HOOKED, callee), m.Pattern("truth", False))

@@ -187,13 +187,10 @@ class Explorer:
         if self._learner.has_counters:
             self._learner.learn(case._replace(is_aged=True, is_made_up=True))
         others = tuple(probe.example for probe in self._probes)
-        for earlier in ((case.example,) * 2, (*others, case.example, *others[::-1])):
+        alike = (case.example, resized(case.example, ()))
+        for earlier in (alike, (*others, case.example, *others[::-1])):
             lesson = self._learner.learn(case._replace(earlier=earlier, is_made_up=True))
-            if (
-                lesson.verdict is Verdict.UNSUPPORTED
-                and lesson.error
-                and earlier[0] is case.example
-            ):
+            if lesson.verdict is Verdict.UNSUPPORTED and lesson.error and earlier is alike:
                 raise lesson.error
 
     def explore_training(self, in_eval: frozenset[str] = frozenset()) -> None:

@@ -93,6 +93,8 @@ class Learner:
             except WrongResult:
                 raise
             except Untraceable as error:
+                if isinstance(found, Outcome):  # The loaded model would not raise.
+                    raise WrongResult(str(error), error.module, error.location) from None
                 return Lesson(Verdict.UNSUPPORTED, expected, error)
             found = self._run_loaded(case)
         if not isinstance(found, Outcome):

@@ -87,7 +87,7 @@ def record(recorder: Recorder, func: Any, args: Sequence[Any], kwargs: dict[str,
     is_data = recorder.is_data([*args, *given.values()]) or bool(_RANDOM.search(name))
     result = _ITEMS.get(name, func)(*plain(args), **plain(kwargs))
     value = recorder.frame.emit(function, positional, keywords)
-    if not function.startswith("get.") or name in ("data", "T"):
+    if isinstance(result, torch.Tensor) or name in _READS_DATA:
         for each in args[0] if args and type(args[0]) in (tuple, list) else args:
             recorder.frame.note_computing(each)
     if args and isinstance(args[0], torch.Tensor) and writes_in_place(name):

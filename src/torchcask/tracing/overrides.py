@@ -1,5 +1,7 @@
-"""Finds out what a model's own `train` does, such as to keep a backbone in eval mode."""
+"""Finds out what a model's own `train` or `_apply` does, such as to keep a backbone in eval."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -54,13 +56,45 @@ def _requiring_gradients(module: nn.Module) -> dict[str, bool]:
 
 def _attributes(root: nn.Module) -> dict[tuple[str, str], object]:
     return {
-        (path, name): repr(value) if is_setting(value) else id(value)
+        (path, name): _fingerprint(value)
         for path, module in root.named_modules()
         for name, value in (vars(module) | module._parameters | module._modules).items()
         if name != "training"
     }
 
 
+def _fingerprint(value: object) -> object:
+    """A table that is computed anew for a mode may well come out the same."""
+    if type(value) is torch.Tensor and value.layout == torch.strided:
+        return value.shape, value.detach().double().nan_to_num().sum().item()
+    return repr(value) if is_setting(value) else id(value)
+
+
 def has_own_casts(module: nn.Module) -> bool:
-    """Whether `to`, `half` and the like do something of its own."""
-    return not type(module)._apply.__module__.startswith(("torch.", "torchcask."))
+    """Whether `half` and the like cast other tensors than they do in any module."""
+    if type(module)._apply.__module__.startswith(("torch.", "torchcask.")):
+        return False
+    with Sandbox(module).run(), _without_gradients(module):
+        attributes = _attribute_dtypes(module)
+        module.double()
+        weights = (*module.parameters(), *module.buffers())
+        are_cast = all(each.dtype == torch.float64 for each in weights if each.is_floating_point())
+        return not (are_cast and _attribute_dtypes(module).items() <= attributes.items())
+
+
+def _attribute_dtypes(module: nn.Module) -> dict[str, torch.dtype]:
+    return {name: each.dtype for name, each in vars(module).items() if torch.is_tensor(each)}
+
+
+@contextlib.contextmanager
+def _without_gradients(module: nn.Module) -> Iterator[None]:
+    """A cast would change them too."""
+    gradients = [(each, each.data, each.grad) for each in module.parameters()]
+    for parameter, _, _ in gradients:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, data, gradient in gradients:
+            parameter.data = data
+            parameter.grad = gradient
