@@ -270,7 +270,9 @@ def test_several_programs_share_weights_and_state():
     "program", [nn.Linear(2, 2), {}, {"a": nn.Linear(2, 2)}, None, "model.pt2"]
 )
 def test_what_is_not_a_program_is_refused_with_the_way_out(program):
-    with pytest.raises(torchcask.UnsupportedError, match=r"torch\.export\.export"):
+    has_module = isinstance(program, nn.Module | dict) and program
+    way_out = r"example=\(x,\)" if has_module else r"torch\.export\.export"
+    with pytest.raises(torchcask.UnsupportedError, match=way_out):
         saved(program)
 
 

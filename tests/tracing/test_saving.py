@@ -400,6 +400,9 @@ def test_no_value_of_the_example_reaches_the_file():
     )
     assert [secret for secret in secrets if secret in data] == []
     assert b"/tests/" not in data
+    layers = nn.Sequential(linear())
+    layers.checkpoint = "/home/somebody/best.pt"
+    assert b"somebody" not in saved(layers, example=X)
 
 
 def test_a_pending_backward_pass_survives_a_save():

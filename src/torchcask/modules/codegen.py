@@ -1,6 +1,6 @@
 """Turns a stored method into a Python function.
 
-The generated source contains no text from the file. Functions, numbers and strings reach it as
+The generated source contains no text from the file. Functions, floats and strings reach it as
 globals with generated names, and the parameters get their names after it is compiled.
 
     def method(self, _p0):
@@ -240,7 +240,7 @@ class _Writer:
         kind = type(argument)
         if kind is str:
             return self._variable(argument)
-        if argument is None or kind is bool:
+        if argument is None or kind is bool or (kind is int and argument.bit_length() < 64):
             return repr(argument)
         # Each call gets lists and dicts of its own, since the callee may change them.
         if kind is a.Dict:

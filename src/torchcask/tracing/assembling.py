@@ -1,35 +1,38 @@
 """Puts a stored model together from the live modules and what their traces have shown."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
-import torch
 from msgspec.structs import replace
 from torch import nn
 
 from torchcask import compat
-from torchcask.modules.building import FUNCTION_SETTING
 from torchcask.modules.classes import Blueprint
 from torchcask.modules.layers import LAYER_NAMES
-from torchcask.operators.functions import name_function
 from torchcask.operators.linking import opsets
 from torchcask.schema import arguments as a
 from torchcask.schema import model as m
 from torchcask.schema.manifest import Module
+from torchcask.schema.table import Table
 from torchcask.tensors.weights import LiveWeight
-from torchcask.tracing.attributes import DERIVED, is_setting
 from torchcask.tracing.findings import Findings
-from torchcask.tracing.inventory import Attribute, Inventory, blueprint_of, class_of, layer_base
+from torchcask.tracing.inventory import (
+    Attribute,
+    Inventory,
+    Place,
+    blueprint_of,
+    class_of,
+    layer_base,
+)
+from torchcask.tracing.members import Members, aliases_of
 from torchcask.tracing.merging import map_calls
 from torchcask.tracing.overrides import has_own_casts, switch_of
-from torchcask.values.arguments import encode_argument
 from torchcask.values.classes import name_of
-from torchcask.values.names import check_name, is_taken
+from torchcask.values.names import check_name
 
 _key = msgspec.json.Encoder().encode
-_MOST_NUMBERS = 16  # in a tuple that is stored although no code needs it
 
 
 class Assembly(NamedTuple):
@@ -53,48 +56,49 @@ class Assembler:
         self._asked = {"weight", "bias", *_attributes_read(self._loaded.values())}
         self.switches = {id(each): switch_of(each) for each in inventory.modules}
         self._own_casts = {id(each) for each in inventory.modules if has_own_casts(each)}
-        self._aliases = {id(each): self._aliases_of(each) for each in inventory.modules}
+        wrappers = (each for each in inventory.modules if inventory.is_traced(each))
+        with inventory.sandbox.run():  # Reading a property may fill a cache.
+            self._aliases = {id(each): aliases_of(each, self._asked) for each in wrappers}
 
     def assemble(self, findings: Findings) -> Assembly:
         inventory = self._inventory
         baked = _by_module(findings.baked - inventory.rules.state)
-        needed = _by_module(findings.needed)
-        classes: dict[object, tuple[int, m.Class]] = {}
-        instances: dict[bytes, tuple[int, m.Instance]] = {}
-        rows: dict[int, tuple[int, m.Class]] = {}  # of each module's instance, with its class
+        members = self._members(findings)
+        classes: Table[m.Class] = Table()
+        instances: Table[m.Instance] = Table()
+        rows: dict[int, int] = {}  # of each module's instance
         for module in inventory.modules:
             cls = self._class(module, findings, baked[id(module)])
-            key = (_key(replace(cls, methods=())), *map(id, cls.methods))
-            row, cls = classes.setdefault(key, (len(classes), cls))
-            instance = _instance(module, row, self._settings(module, findings, needed[id(module)]))
-            rows[id(module)] = (
-                instances.setdefault(_key(instance), (len(instances), instance))[0],
-                cls,
-            )
-        table = []
-        weights: list[LiveWeight] = []
-        first_places: dict[int, int] = {}
-        shared = []
-        for row, place in enumerate(inventory.places):
-            module = place.module
-            name = rows[id(module)][1].name or name_of(class_of(module))
-            is_training = module.training and not findings.untrainable
-            table.append(
-                Module(place.parent, place.name, f"{name.module}.{name.name}", is_training)
-            )
-            weights += self._weights(place.path, module, findings, needed[id(module)])
-            if first_places.setdefault(id(module), row) != row:
-                shared.append((row, first_places[id(module)]))
+            # Equal methods are one object, which spares encoding them for each module.
+            class_row = classes.add(cls, (_key(replace(cls, methods=())), *map(id, cls.methods)))
+            instance = members[id(module)].instance(class_row)
+            rows[id(module)] = instances.add(instance, _key(instance))
         model = m.Model(
             opset_version=self._opsets,
             torch_version=compat.TORCH_VERSION,
             operators=tuple((self._operators | findings.operators).values()),
-            classes=tuple(cls for _, cls in classes.values()),
-            instances=tuple(instance for _, instance in instances.values()),
-            modules=tuple(rows[id(place.module)][0] for place in inventory.places),
-            shared=tuple(shared),
+            classes=tuple(classes.rows),
+            instances=tuple(instances.rows),
+            modules=tuple(rows[id(place.module)] for place in inventory.places),
+            shared=tuple(_shared(inventory.places)),
         )
-        return Assembly(model, tuple(table), weights)
+        table = tuple(_row(place, can_train=not findings.untrainable) for place in inventory.places)
+        return Assembly(model, table, list(_weights(inventory.places, members)))
+
+    def _members(self, findings: Findings) -> dict[int, Members]:
+        needed = _by_module(findings.needed)
+        written = _by_module(findings.written)
+        return {
+            id(module): Members(
+                module,
+                is_traced=self._inventory.is_traced(module),
+                needed=needed[id(module)],
+                asked=self._asked,
+                written=written[id(module)],
+                constants=findings.constants.get(id(module), {}),
+            )
+            for module in self._inventory.modules
+        }
 
     def _class(self, module: nn.Module, findings: Findings, baked: set[str]) -> m.Class:
         cls = class_of(module)
@@ -127,77 +131,35 @@ class Assembler:
             methods=methods,
             inherits_forward=not is_traced,
             baked=tuple(sorted(baked - {"forward"})),
-            aliases=self._aliases[id(module)],
+            aliases=self._aliases.get(id(module), {}),
             kept_modes=switch.kept_modes,
             gradients=switch.gradients,
             has_own_casts=id(module) in self._own_casts,
             untrainable=untrainable,
         )
 
-    def _aliases_of(self, module: nn.Module) -> dict[str, str]:
-        """A wrapper may pass on attributes of what it wraps, as a LoRA layer does `weight`."""
-        if not self._inventory.is_traced(module) or blueprint_of(module):
-            return {}
-        own = [vars(module), module._parameters, module._buffers, module._modules]
-        found: dict[str, str] = {}
-        for name in sorted(self._asked):
-            if not any(name in table for table in own):
-                try:
-                    value = getattr(module, name)
-                except Exception:  # A property may raise anything.
-                    continue
-                for path, inner in module.named_modules():
-                    tables = (inner._parameters, inner._buffers, inner._modules, vars(inner))
-                    if path and any(name in each and each[name] is value for each in tables):
-                        found.setdefault(name, path)
-        return found
 
-    def _settings(
-        self, module: nn.Module, findings: Findings, needed: set[str]
-    ) -> dict[str, a.Argument]:
-        """A layer keeps all its plain values. Another module keeps its public numbers."""
-        keeps_all = layer_base(class_of(module)) is not nn.Module or blueprint_of(module)
-        is_traced = self._inventory.is_traced(module)
-        inherited = needed.difference(module._parameters, module._buffers, module._modules)
-        values = vars(module) | {name: getattr(module, name, None) for name in sorted(inherited)}
-        if m.HELD in needed:
-            values[m.HELD] = True
-        settings: dict[str, a.Argument] = {}
-        for name, value in values.items():
-            is_leftover = (id(module), name) in findings.written and name not in needed
-            if is_taken(name) or name in DERIVED or (is_leftover and is_traced):
-                continue
-            is_wanted = keeps_all or name in needed or name in self._asked
-            if (is_wanted or _is_public_number(name, value)) and is_setting(value):
-                if not callable(getattr(type(module), name, None)):
-                    settings[name] = encode_argument(value)
-            elif name == FUNCTION_SETTING and keeps_all and name_function(value):
-                settings[name] = a.Global(*str(name_function(value)).split(".", 1))
-        return settings
+def _row(place: Place, can_train: bool) -> Module:
+    blueprint = blueprint_of(place.module)
+    name = (blueprint and blueprint.stored.name) or name_of(class_of(place.module))
+    is_training = can_train and place.module.training
+    return Module(place.parent, place.name, f"{name.module}.{name.name}", is_training)
 
-    def _weights(
-        self, path: str, module: nn.Module, findings: Findings, needed: set[str]
-    ) -> Iterator[LiveWeight]:
-        prefix = f"{path}." if path else ""
-        found: list[tuple[str, Any, Any]] = [
-            (name, "parameter", each) for name, each in module._parameters.items()
-        ]
-        for name, buffer in module._buffers.items():
-            role = "transient" if name in module._non_persistent_buffers_set else "buffer"
-            found.append((name, role, buffer))
-        is_traced = self._inventory.is_traced(module) and not blueprint_of(module)
-        for name, value in vars(module).items():
-            is_asked = name in self._asked and not is_traced
-            if isinstance(value, torch.Tensor) and (name in needed or is_asked):
-                found.append((name, "constant", value if value.is_leaf else value.detach()))
-        constants = findings.constants.get(id(module), {})
-        found += [
-            (name, "constant", each) for name, each in constants.items() if name not in vars(module)
-        ]
-        for name, role, tensor in found:
-            if tensor is not None:
-                check_name(prefix + name, "weight")
-                yield LiveWeight(prefix + name, role, tensor)
+
+def _shared(places: Sequence[Place]) -> Iterator[tuple[int, int]]:
+    first_rows: dict[int, int] = {}
+    for row, place in enumerate(places):
+        first = first_rows.setdefault(id(place.module), row)
+        if first != row:
+            yield row, first
+
+
+def _weights(places: Sequence[Place], members: Mapping[int, Members]) -> Iterator[LiveWeight]:
+    for place in places:
+        for member in members[id(place.module)].weights():
+            name = f"{place.path}.{member.name}" if place.path else member.name
+            check_name(name, "weight")
+            yield LiveWeight(name, member.role, member.tensor)
 
 
 def _by_module(attributes: Iterable[Attribute]) -> dict[int, set[str]]:
@@ -205,26 +167,6 @@ def _by_module(attributes: Iterable[Attribute]) -> dict[int, set[str]]:
     for module, name in attributes:
         found[module].add(name)
     return found
-
-
-def _is_public_number(name: str, value: object) -> bool:
-    """Such as `num_classes`. A string might be a path on this machine."""
-    items = value if type(value) is tuple and len(value) <= _MOST_NUMBERS else (value,)
-    are_numbers = all(type(item) in (bool, int, float, type(None)) for item in items)
-    return are_numbers and not name.startswith("_")
-
-
-def _instance(module: nn.Module, cls: int, settings: dict[str, a.Argument]) -> m.Instance:
-    def order(table: Mapping[str, object]) -> tuple[str, ...]:
-        return tuple(table) if any(each is None for each in table.values()) else ()
-
-    return m.Instance(
-        cls,
-        settings,
-        parameters=order(module._parameters),
-        buffers=order(module._buffers),
-        children=order(module._modules),
-    )
 
 
 def _attributes_read(classes: Iterable[m.Class]) -> Iterator[str]:
@@ -241,8 +183,9 @@ def _on_present_devices(blueprint: Blueprint) -> m.Class:
         return blueprint.stored
 
     def move(argument: a.Argument) -> a.Argument:
-        is_device = isinstance(argument, a.Device)
-        return a.Device(devices.get(argument.name, argument.name)) if is_device else argument  # type: ignore[union-attr]
+        if isinstance(argument, a.Device):
+            return a.Device(devices.get(argument.name, argument.name))
+        return argument
 
     def change(call: m.Call) -> m.Call:
         kwargs = {key: a.map_leaves(each, move) for key, each in (call.kwargs or {}).items()}
