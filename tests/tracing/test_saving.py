@@ -326,6 +326,23 @@ def test_a_train_method_that_changes_weights_cannot_be_repeated():
         loaded.train()
 
 
+def test_an_attribute_that_train_sets_matters_only_if_a_call_reads_it():
+    class Noting(nn.Module):
+        gain = 1
+
+        def train(self, mode=True):
+            self.phase = "train" if mode else "eval"
+            return super().train(mode)
+
+        def forward(self, x):
+            return x * self.gain
+
+    assert through(Noting(), X).train().training
+    Noting.forward = lambda self, x: x * len(self.phase)
+    with pytest.warns(CaskWarning, match="changes more than modes"):
+        assert torch.equal(through(Noting().eval(), X)(X), X * 4)
+
+
 def test_inference_mode_and_functional_calls():
     def forward(self, x):
         y = torch.func.functional_call(self.inner, {"0.weight": self.inner[0].weight * 2}, (x,))

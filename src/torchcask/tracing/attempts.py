@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from torch import nn
+
 from torchcask.errors import CaskError, CaskWarning, UnsupportedError
 from torchcask.schema import model as m
 from torchcask.tracing.assembling import Assembler, Assembly
@@ -73,24 +75,20 @@ def _attempt(inventory: Inventory, assembler: Assembler, given: Sequence[Given])
 
 
 def _explore(learner: Learner, explorers: Sequence[Explorer], assembler: Assembler) -> str | None:
-    inventory = learner.inventory
-    for module in inventory.modules:
-        if False in assembler.switches[id(module)].other_effects:
-            raise UnsupportedError(
-                f"the eval() of {inventory.describe(module)} changes more than modes, which a file "
-                "cannot repeat. Call eval() on the model before you save it."
-            )
+    _check_eval(learner, assembler)
     for explorer in explorers:
         explorer.learn_example()
     for explorer in explorers:
         explorer.explore_eval()
         explorer.explore_conditions(training=False)
+    _check_eval(learner, assembler)  # Now it is known which attributes the calls read.
     in_eval = learner.findings
     try:
-        _check_trainable(inventory, assembler)
+        _check_trainable(learner, assembler)
         for explorer in explorers:
             explorer.explore_training()
             explorer.explore_conditions(training=True)
+        _check_trainable(learner, assembler)
     except Untraceable as error:
         learner.findings = in_eval
         if not isinstance(error, _NotTrainable):
@@ -104,14 +102,37 @@ class _NotTrainable(Untraceable):
     """The model cannot even be put in training mode as the original would be."""
 
 
-def _check_trainable(inventory: Inventory, assembler: Assembler) -> None:
+def _changing_more(learner: Learner, assembler: Assembler, mode: bool) -> nn.Module | None:
+    """A module whose `train(mode)` changes a weight, or an attribute that the results depend on."""
+    inventory = learner.inventory
+    read = learner.findings.baked | learner.findings.needed
+    # What the modules that are not traced read is unknown.
+    untraced = {id(each) for each in inventory.modules if not inventory.is_traced(each)}
     for module in inventory.modules:
-        blueprint = blueprint_of(module)
+        for its_mode, changed in assembler.switches[id(module)].changes:
+            if its_mode == mode and (changed is None or changed in read or changed[0] in untraced):
+                return module
+    return None
+
+
+def _check_eval(learner: Learner, assembler: Assembler) -> None:
+    module = _changing_more(learner, assembler, False)
+    if module is not None:
+        raise UnsupportedError(
+            f"the eval() of {learner.inventory.describe(module)} changes more than modes, which a "
+            "file cannot repeat. Call eval() on the model before you save it."
+        )
+
+
+def _check_trainable(learner: Learner, assembler: Assembler) -> None:
+    for each in learner.inventory.modules:
+        blueprint = blueprint_of(each)
         if blueprint and blueprint.stored.untrainable:
-            raise _NotTrainable(blueprint.stored.untrainable, module)
-        if assembler.switches[id(module)].other_effects:
-            fault = f"the train() of {inventory.describe(module)} changes more than modes."
-            raise _NotTrainable(fault, module)
+            raise _NotTrainable(blueprint.stored.untrainable, each)
+    module = _changing_more(learner, assembler, True)
+    if module is not None:
+        fault = f"the train() of {learner.inventory.describe(module)} changes more than modes."
+        raise _NotTrainable(fault, module)
 
 
 def _salvage_training(learner: Learner, explorers: Sequence[Explorer], error: Untraceable) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from torchcask.schema.model import KeptMode
 from torchcask.tracing.attributes import is_setting
-from torchcask.tracing.inventory import blueprint_of
+from torchcask.tracing.inventory import Attribute, blueprint_of
 from torchcask.tracing.sandbox import Sandbox
 
 
@@ -18,7 +18,8 @@ class Switch(NamedTuple):
 
     kept_modes: tuple[KeptMode, ...] = ()
     gradients: tuple[tuple[bool, str, bool], ...] = ()  # as in the schema's `Class`
-    other_effects: frozenset[bool] = frozenset()  # the modes for which it changes more than those
+    # For each mode, the attributes that it sets. None stands for the values of weights.
+    changes: tuple[tuple[bool, Attribute | None], ...] = ()
 
 
 def switch_of(module: nn.Module) -> Switch:
@@ -26,7 +27,7 @@ def switch_of(module: nn.Module) -> Switch:
     if not has_own or blueprint_of(module):
         return Switch()
     kept: list[KeptMode] = []
-    other_effects = set()
+    changes: list[tuple[bool, Attribute | None]] = []
     now = _requiring_gradients(module)
     after: dict[bool, dict[str, bool]] = {}
     sandbox = Sandbox(module)
@@ -36,14 +37,15 @@ def switch_of(module: nn.Module) -> Switch:
             buffers = [each.clone() for each in module.buffers()]
             module.train(mode)
             are_buffers_same = all(map(_is_same, buffers, module.buffers()))
-            if watch.backups or not are_buffers_same or _attributes(module) != before:
-                other_effects.add(mode)
+            if watch.backups or not are_buffers_same:
+                changes.append((mode, None))
+            changes += [(mode, key) for key, _ in before.items() ^ _attributes(module).items()]
             after[mode] = _requiring_gradients(module)
             found = module.named_modules()
             kept += [KeptMode(mode, path) for path, each in found if each.training != mode]
     changing = [name for name in now if any(each.get(name) != now[name] for each in after.values())]
     gradients = [(mode, name, after[mode][name]) for mode in after for name in changing]
-    return Switch(tuple(kept), tuple(gradients), frozenset(other_effects))
+    return Switch(tuple(kept), tuple(gradients), tuple(changes))
 
 
 def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -54,10 +56,10 @@ def _requiring_gradients(module: nn.Module) -> dict[str, bool]:
     return {name: each.requires_grad for name, each in module.named_parameters()}
 
 
-def _attributes(root: nn.Module) -> dict[tuple[str, str], object]:
+def _attributes(root: nn.Module) -> dict[Attribute, object]:
     return {
-        (path, name): _fingerprint(value)
-        for path, module in root.named_modules()
+        (id(module), name): _fingerprint(value)
+        for module in root.modules()
         for name, value in (vars(module) | module._parameters | module._modules).items()
         if name != "training"
     }
