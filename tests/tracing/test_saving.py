@@ -94,6 +94,25 @@ def test_a_nearby_threshold_is_tried_and_a_far_one_raises():
         loaded(torch.ones(6000, 4))
 
 
+def test_a_threshold_on_a_smaller_map_is_passed_by_a_larger_input():
+    eager = model(lambda _, x: x * (1 if len(x[::4]) <= 8 else 2))
+    assert through(eager, torch.ones(32))(torch.ones(48)).max() == 2
+
+
+def test_a_cast_of_a_submodule_that_changes_nothing_holds_while_it_does_not():
+    def forward(self, x):
+        self.router = self.router.to(torch.float32)
+        return self.router(x.float())
+
+    eager = model(forward, router=linear())
+    loaded = through(eager, X)
+    assert torch.equal(loaded(X), eager(X))
+    with pytest.raises(InputError, match=r"router.weight.dtype == torch.float32"):
+        loaded.half()(X)
+    with pytest.raises(UnsupportedError, match="casts or moves a submodule"):
+        saved(eager.half(), example=X)
+
+
 def test_text_that_is_made_of_a_size_fixes_it():
     loaded = through(model(lambda _, x: x * 2 if f"{x.shape[1]}" in ("64", "99") else x), X)
     with pytest.raises(InputError, match="is 4, and it is 64"):

@@ -124,12 +124,15 @@ class Explorer:
             ones_hold = True
         else:
             ones_hold = self._probe(ones).verdict is Verdict.KNOWN
-        if ones_hold and not self._concerns("size"):
+        if ones_hold and not (self._distinct or self._concerns("size")):
             return
         larger = [(size, size.value if size.value > 1 else value) for size, value in self._free]
         edges = [[*larger, one] for one in ones if len(ones) > 1]
         edges.append([(size, size.nearest(value + 1)) for size, value in larger])
         edges += [[*larger, change] for change in self._across_thresholds()]
+        if any(threshold > 2 for _, threshold in self._learner.findings.thresholds):
+            # The size that was compared may be a fraction of these, as in a later stage.
+            edges.append([(size, size.nearest(2 * size.value)) for size, _ in self._free])
         for changes in edges:
             if not self._learner.has_code(self._made_up(resized(self._case.example, changes))):
                 self._probe(changes)

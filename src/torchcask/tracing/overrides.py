@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from torchcask.runtime.sharing import is_plain
 from torchcask.schema.model import KeptMode
 from torchcask.tracing.attributes import is_setting
 from torchcask.tracing.inventory import Attribute, blueprint_of
@@ -39,7 +40,7 @@ def switch_of(module: nn.Module) -> Switch:
             are_buffers_same = all(map(_is_same, buffers, module.buffers()))
             if watch.backups or not are_buffers_same:
                 changes.append((mode, None))
-            changes += [(mode, key) for key, _ in before.items() ^ _attributes(module).items()]
+            changes += [(mode, key) for key in _differing(before, _attributes(module))]
             after[mode] = _requiring_gradients(module)
             found = module.named_modules()
             kept += [KeptMode(mode, path) for path, each in found if each.training != mode]
@@ -48,8 +49,13 @@ def switch_of(module: nn.Module) -> Switch:
     return Switch(tuple(kept), tuple(gradients), tuple(changes))
 
 
-def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.layout != torch.strided or torch.equal(one.nan_to_num(), other.nan_to_num())
+def _is_same(one: object, other: object) -> bool:
+    """A table that is computed anew for a mode may well come out the same."""
+    if one is other:
+        return True
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        return not is_plain(one) or torch.equal(one.nan_to_num(), other.nan_to_num())
+    return is_setting(one) and is_setting(other) and repr(one) == repr(other)
 
 
 def _requiring_gradients(module: nn.Module) -> dict[str, bool]:
@@ -58,18 +64,17 @@ def _requiring_gradients(module: nn.Module) -> dict[str, bool]:
 
 def _attributes(root: nn.Module) -> dict[Attribute, object]:
     return {
-        (id(module), name): _fingerprint(value)
+        (id(module), name): value
         for module in root.modules()
         for name, value in (vars(module) | module._parameters | module._modules).items()
         if name != "training"
     }
 
 
-def _fingerprint(value: object) -> object:
-    """A table that is computed anew for a mode may well come out the same."""
-    if type(value) is torch.Tensor and value.layout == torch.strided:
-        return value.shape, value.detach().double().nan_to_num().sum().item()
-    return repr(value) if is_setting(value) else id(value)
+def _differing(before: dict[Attribute, object], after: dict[Attribute, object]) -> list[Attribute]:
+    kept = before.keys() & after.keys()
+    changed = [key for key in kept if not _is_same(before[key], after[key])]
+    return [*changed, *(before.keys() ^ after.keys())]
 
 
 def has_own_casts(module: nn.Module) -> bool:

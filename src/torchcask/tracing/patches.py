@@ -142,10 +142,14 @@ def _move(original: Function) -> Function:
         recorder = recording()
         if recorder is None or id(module) not in recorder.inventory.paths:
             return original(module, *args, **kwargs)
-        given = [*args, *kwargs.values()]
-        if not all(type(each) is torch.device and recorder.is_known(each) for each in given):
-            recorder.refuse("casts or moves a submodule while it is called")
-        return module  # `self.fc.to(x.device)` does nothing while a model is moved as a whole.
+        for target in (*args, *kwargs.values()):
+            # `self.fc.to(x.device)` does nothing while a model is moved as a whole.
+            has_no_effect = type(target) is torch.device and recorder.is_known(target)
+            if isinstance(target, torch.dtype):  # The comparisons leave guards.
+                has_no_effect = all(each.dtype == target for each in module.parameters())
+            if not has_no_effect:
+                recorder.refuse("casts or moves a submodule while it is called")
+        return module
 
     return to
 

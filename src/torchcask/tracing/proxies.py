@@ -70,13 +70,21 @@ def compute(name: str, function: Callable[..., Any], *operands: Any) -> Any:
         if isinstance(result, np.generic):
             result = result.item()
         if isinstance(result, bool):
-            is_dtype = any(isinstance(each, DTypeProxy) for each in operands)
-            recorder.trace.concerns.add("dtype" if is_dtype else "size")
-            numbers = [each for each in operands if type(each) is int]
-            sizes = [each.value for each in operands if type(each) is IntProxy]
-            recorder.trace.thresholds.update(zip(sizes, numbers, strict=False))
+            _note_comparison(recorder, name, operands)
         value = recorder.frame.emit(name, tuple(map(recorder.argument, operands)))
         return named(recorder, value, result, recorder.is_data(operands))
+
+
+def _note_comparison(recorder: Recorder, name: str, operands: tuple[Any, ...]) -> None:
+    trace = recorder.trace
+    if any(isinstance(each, DTypeProxy) for each in operands):
+        trace.concerns.add("dtype")
+    # Sizes that are found to be equal are being checked, as a rule. Any probe shows if not.
+    elif name not in ("python.eq", "python.ne") or operator.ne(*map(plain, operands)):
+        trace.concerns.add("size")
+        numbers = [each for each in operands if type(each) is int]
+        sizes = [each.value for each in operands if type(each) is IntProxy]
+        trace.thresholds.update(zip(sizes, numbers, strict=False))
 
 
 def fix(proxy: Proxy, is_assertion: bool = False) -> Any:
