@@ -452,6 +452,23 @@ def older_idioms():
 
 
 @case()
+def names_devices():
+    def forward(self, x):
+        on_host = torch.ones(4, device=torch.device("cpu"))
+        return self.head(x) + on_host.to(torch.device(x.device), x.dtype)
+
+    return model(forward, head=linear())
+
+
+@case()
+def drops_layers_at_a_rate_of_zero():
+    def forward(self, x):
+        return x if self.training and torch.rand([]) < self.rate else self.head(x)
+
+    return model(forward, head=linear(), rate=0.0)
+
+
+@case()
 def samples_a_distribution():
     def forward(self, x):
         normal = torch.distributions.Normal(self.head(x), 1.0)

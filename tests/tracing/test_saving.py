@@ -561,7 +561,7 @@ def test_custom_operators_need_allowing():
 
 def test_a_compiled_model_and_a_loaded_program_are_saved_as_models():
     eager = masked()
-    loaded = through(torch.compile(nn.DataParallel(eager), backend="eager"), X)
+    loaded = through(torch.compile(nn.DataParallel(eager).cpu(), backend="eager"), X)
     assert list(loaded.state_dict()) == list(eager.state_dict())
     program = torchcask.load(io.BytesIO(saved(torch.export.export(eager, (X,)))))
     outer = nn.Sequential(program, linear())

@@ -15,7 +15,7 @@ from torchcask.schema import model as m
 from torchcask.schema.arguments import Argument
 from torchcask.tracing.containers import Container, is_object, plain_form, split
 from torchcask.tracing.frames import KnownContainer, KnownObject, Mark, Proxy
-from torchcask.tracing.proxies import make_proxy
+from torchcask.tracing.proxies import TypeNameProxy, make_proxy
 from torchcask.tracing.recorder import Recorder
 
 _KINDS: dict[type, Any] = {
@@ -36,6 +36,8 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
 def receive(recorder: Recorder, name: str, value: Any, is_argument: bool) -> Any:
     """Guards the value of this name, and names its parts. Returns what the model is to get."""
     is_device = type(value) is torch.device and recorder.marks.find(value)
+    if isinstance(value, TypeNameProxy):
+        value = value.value
     if isinstance(value, torch.Tensor | Proxy) or is_device:
         kind = next(kind for cls, kind in _KINDS.items() if isinstance(value, cls))
         recorder.guard(name, m.Pattern(kind))

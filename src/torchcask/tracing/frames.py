@@ -22,16 +22,18 @@ class Mark:
         frame: Where it was computed. None for a weight or a constant.
         is_data: Whether it depends on the values of inputs or weights, or on random numbers.
         is_ragged: Whether its length does.
+        is_uniform: Whether it was drawn by `torch.rand`.
         device: The type of a tensor's device.
         original: The mark of the argument for which it is an alias.
     """
 
-    __slots__ = ("device", "frame", "is_data", "is_ragged", "original")
+    __slots__ = ("device", "frame", "is_data", "is_ragged", "is_uniform", "original")
 
     def __init__(self, frame: "Frame | None", is_data: bool) -> None:
         self.frame = frame
         self.is_data = is_data
         self.is_ragged = False
+        self.is_uniform = False
         self.device = ""
         self.original: Mark | None = None
 

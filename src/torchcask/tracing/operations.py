@@ -53,6 +53,9 @@ class RecordingMode(TorchFunctionMode):
         name = function_name(func)
         if recorder is None:
             return func(*plain(args), **plain(kwargs))
+        if func is torch.device:
+            is_copy = args and type(args[0]) is torch.device
+            return args[0] if is_copy else func(*plain(args), **plain(kwargs))
         if name in _UNRECORDED:
             with recorder.pausing():
                 return func(*plain(args), **plain(kwargs))
@@ -85,6 +88,7 @@ def record(recorder: Recorder, func: Any, args: Sequence[Any], kwargs: dict[str,
     positional = tuple(map(recorder.argument, args))
     keywords = {key: recorder.argument(value) for key, value in given.items()}
     is_data = recorder.is_data([*args, *given.values()]) or bool(_RANDOM.search(name))
+    is_data = is_data and not _never_holds(recorder, name, args)
     result = _ITEMS.get(name, func)(*plain(args), **plain(kwargs))
     value = recorder.frame.emit(function, positional, keywords)
     if isinstance(result, torch.Tensor) or name in _READS_DATA:
@@ -97,6 +101,12 @@ def record(recorder: Recorder, func: Any, args: Sequence[Any], kwargs: dict[str,
         if result is args[0]:
             return result
     return _Results(recorder, name, args, is_data).receive(value, result)
+
+
+def _never_holds(recorder: Recorder, name: str, args: Sequence[Any]) -> bool:
+    """For `torch.rand([]) < rate`, with which LayerDrop decides even at a rate of zero."""
+    drawn = recorder.marks.find(args[0]) if name in ("lt", "__lt__") else None
+    return bool(drawn and drawn.is_uniform and type(args[1]) in (int, float) and args[1] <= 0)
 
 
 def _stored_name(recorder: Recorder, func: Any, args: Sequence[Any], kwargs: Any) -> str:
@@ -158,12 +168,11 @@ class _Results:
             return self._marked(name, value)
         if isinstance(value, tuple | list):
             return self._sequence(name, value)
-        if isinstance(value, int | float | torch.dtype) and self._name not in _RANKS:
+        if isinstance(value, int | float | torch.dtype | str) and self._name not in _RANKS:
             return named(recorder, name, value, self._number_is_data(index))
         if self._name in _READS_DATA:
             recorder.refuse(f"takes a {type(value).__name__} out of a tensor")
-        concern = "dtype" if self._name == "type" else None
-        recorder.guard(name, m.Pattern("equal", recorder.argument(value)), concern)
+        recorder.guard(name, m.Pattern("equal", recorder.argument(value)))
         return value
 
     def _marked(self, name: str, value: torch.Tensor | torch.device) -> Any:
@@ -172,6 +181,7 @@ class _Results:
         if isinstance(value, torch.Tensor) and recorder.marks.find(value):
             value = alias(value)
         mark = recorder.marks.add(value, Mark(recorder.frame, self._is_data and is_tensor))
+        mark.is_uniform = self._name == "rand"
         mark.is_ragged = self._is_ragged()
         recorder.frame.scope.names[mark] = name
         return value

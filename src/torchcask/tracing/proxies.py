@@ -44,7 +44,8 @@ def plain(value: Any) -> Any:
 
 def make_proxy(value: Any, mark: Mark) -> Any:
     cls = next(cls for kind, cls in _PROXY_CLASSES if isinstance(value, kind))
-    proxy: Proxy = object.__new__(cls)
+    # The text of a type's name is empty, so that any other use of it fails the check.
+    proxy: Proxy = str.__new__(cls) if issubclass(cls, str) else object.__new__(cls)
     proxy.value = value
     proxy.mark = mark
     return proxy
@@ -93,7 +94,9 @@ def fix(proxy: Proxy, is_assertion: bool = False) -> Any:
     if recorder:
         if proxy.mark.is_data and not is_assertion:
             recorder.refuse("lets the values in a tensor decide what Python does next")
-        kind: Any = {BoolProxy: "truth", DTypeProxy: "equal"}.get(type(proxy), "fixed")
+        kind: Any = {BoolProxy: "truth", DTypeProxy: "equal", TypeNameProxy: "equal"}.get(
+            type(proxy), "fixed"
+        )
         with recorder.pausing():
             pattern = m.Pattern(kind, encode_argument(proxy.value))
             recorder.guard(recorder.name_of(proxy), pattern, "dtype" if kind == "equal" else None)
@@ -264,6 +267,22 @@ class DTypeProxy(Proxy):
         return getattr(self.value if name.startswith("_") else fix(self), name)
 
 
+class TypeNameProxy(Proxy, str):
+    """For the result of `x.type()`, which tells the device too."""
+
+    def __eq__(self, other: object) -> Any:
+        return fix(self) == plain(other)
+
+    def __ne__(self, other: object) -> Any:
+        return fix(self) != plain(other)
+
+    def __hash__(self) -> int:
+        return hash(fix(self))
+
+    def __contains__(self, part: object) -> bool:
+        return part in fix(self)
+
+
 class LimitsProxy(Proxy):
     """For the result of `torch.finfo` or `torch.iinfo`."""
 
@@ -276,6 +295,7 @@ _PROXY_CLASSES: list[tuple[Any, type[Proxy]]] = [
     (int, IntProxy),
     (float, FloatProxy),
     (torch.dtype, DTypeProxy),
+    (str, TypeNameProxy),
     ((torch.finfo, torch.iinfo), LimitsProxy),
 ]
 
