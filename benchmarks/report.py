@@ -63,8 +63,8 @@ def sections(results):
         ratio("load --call", "safetensors", "`load` ÷ safetensors"),
     ]  # fmt: skip
     yield "Models", MODELS, [
-        ms("model --call", "`load`"),
-        ratio("model --call", "load --call", "÷ the exported program's"),
+        ms("model --backed", "`load`, backed memory"),
+        ratio("model --backed", "load --backed", "÷ the exported program's"),
         ms("model_mapped --call", "`load(mmap=True)`"),
         ratio("model_mapped --call", "mapped --call", "mapped ÷ the exported program's"),
         ms("model_call", "a call"),

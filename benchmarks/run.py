@@ -23,7 +23,8 @@ from benchmarks.subjects import MODELS, STATE_DICTS, SYNTHETIC, TRACED
 
 # Each is a way of `probe`, with its flags.
 QUICK = ("load --call", "mapped --call", "safetensors", "limit")
-MODEL = ("model --call", "model_mapped --call")
+# A load is faster in memory that the one before it has freed, so both kinds get backed memory.
+MODEL = ("load --backed", "model --backed", "model_mapped --call")
 COLD = ("load --cold", "mapped --cold", "safetensors --cold", "limit --cold")
 SLOW = ("pt2 --call", "pt2_exported", "exported")
 STATE = ("state", "state_mapped", "pickle", "pickle_mapped", "safetensors_mapped")

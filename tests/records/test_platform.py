@@ -436,3 +436,16 @@ def test_a_drive_in_a_file_url_is_a_folder_elsewhere():
 def test_record_paths_get_backslashes_on_windows(windows_paths):
     # Windows does not convert slashes in a path with this prefix.
     assert platform.join_path(r"\\?\C:\m", "records/storages/0") == r"\\?\C:\m\records\storages\0"
+
+
+def test_a_small_first_block_does_not_use_up_the_trial_of_huge_pages(monkeypatch):
+    from torchcask.records import memory
+
+    asked = []
+    monkeypatch.setattr(memory.platform, "ask_for_huge_pages", lambda *args: asked.append(args[2]))
+    arena = memory.allocate_arena(16 << 20)
+    chooser = memory.PageChooser()
+    for start, size in (0, 4096), (4096, 8 << 20):
+        with chooser.filling(arena, start, size, is_alone=False):
+            arena[start : start + size] = bytes(size)
+    assert asked == [8 << 20]

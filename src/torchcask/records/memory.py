@@ -69,13 +69,14 @@ class PageChooser:
         `is_alone` says that the thread that asked for the load is only waiting for it.
         """
         huge_is_faster = self._huge_cost < self._small_cost
-        is_trial = not huge_is_faster and self._doubtful_blocks >= self._next_trial
+        is_due = self._doubtful_blocks >= self._next_trial and size >= _SHORTEST_TIMED
+        is_trial = is_due and not huge_is_faster
         if not huge_is_faster:
             self._doubtful_blocks += 1
         if is_trial:
             # A trial that fails costs the time of three blocks, so trials get ever rarer.
             self._next_trial = 3 * self._next_trial + 16
-        if is_trial and size >= _SHORTEST_TIMED and not self._small_cost:
+        if is_trial and not self._small_cost:
             # If huge pages beat even this, no block has to be spent on timing small ones.
             self._small_cost = _fault_cost()
 
