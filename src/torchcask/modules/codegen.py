@@ -32,7 +32,6 @@ from torchcask.values.names import check_name
 _key = msgspec.json.Encoder().encode
 _CHANGES_CONTEXT = (*m.CONTEXTS, m.LEAVE)
 _HOLDS_NO_MEMORY = (m.SUBMODULE, m.MEMBER, "Tensor.size", "get.device", "get.dtype")
-_STARS = {"rest": "*", "keywords": "**"}
 
 
 def generate(method: m.Method, library: Library) -> types.FunctionType:
@@ -48,7 +47,7 @@ def _header(parameters: tuple[m.Parameter, ...]) -> str:
     for index, each in enumerate(parameters):
         if each.kind == "keyword" and not any(word.startswith("*") for word in words):
             words.append("*")
-        words.append(f"{_STARS.get(each.kind, '')}_p{index}")
+        words.append(f"{m.STARS.get(each.kind, '')}_p{index}")
     positional_only = sum(each.kind == "positional" for each in parameters)
     if positional_only:
         words.insert(positional_only + 1, "/")

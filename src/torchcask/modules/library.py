@@ -34,7 +34,6 @@ class Library:
     ) -> None:
         self.operators = {operator.name: operator for operator in operators}
         self.opset_version = opset_version
-        self.policy = policy
         self.devices = devices
         self._arguments = (operators, opset_version, torch_version, policy, devices)
         self._torch_version = torch_version

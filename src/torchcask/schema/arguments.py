@@ -171,7 +171,14 @@ def leaves(argument: Argument) -> Iterator[Argument]:
 
 def value_names(arguments: Iterable[Argument]) -> list[str]:
     """The values of the graph that the arguments refer to, once for each mention."""
-    return [leaf for argument in arguments for leaf in leaves(argument) if isinstance(leaf, str)]
+    # Each load asks this of every call, and most arguments are not containers.
+    names = []
+    for argument in arguments:
+        if isinstance(argument, str):
+            names.append(argument)
+        elif type(argument) in CONTAINER_TYPES:
+            names += [leaf for leaf in leaves(argument) if isinstance(leaf, str)]
+    return names
 
 
 def map_leaves(argument: Argument, change: Callable[[Argument], Argument]) -> Argument:

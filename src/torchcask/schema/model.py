@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Literal
 
 from torchcask.schema.arguments import (
-    CONTAINER_TYPES,
     Argument,
     Global,
     Row,
@@ -113,17 +112,11 @@ def operands(step: Step) -> list[str]:
     """The values that the step itself refers to."""
     if type(step) is not Call:
         return [step.value]  # type: ignore[union-attr]
-    # Each load asks this of every call, and most arguments are not containers.
-    names = []
-    for argument in step.arguments():
-        if type(argument) is str:
-            names.append(argument)
-        elif type(argument) in CONTAINER_TYPES:
-            names += value_names([argument])
-    return names
+    return value_names(step.arguments())
 
 
 ParameterKind = Literal["positional", "either", "rest", "keyword", "keywords"]
+STARS = {"rest": "*", "keywords": "**"}  # what Python writes before a parameter of the kind
 
 
 class Parameter(Row, frozen=True, omit_defaults=True):
@@ -247,7 +240,7 @@ SPLIT = "container.split"  # (container), with a tree
 REFILL = "container.refill"  # (list or dict, new contents)
 RECORD = "record.new"  # (class name)
 FIELD = "record.field"  # (record, key)
-UPDATE = "record.update"  # (record, layout, fields)
+UPDATE = "record.update"  # (record, layout, fields, removed)
 GRAD = "context.grad"  # (enabled)
 AUTOCAST = "context.autocast"  # (device, dtype, enabled)
 LEAVE = "context.leave"  # (): ends the innermost context

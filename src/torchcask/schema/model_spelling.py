@@ -10,7 +10,6 @@ _INFIX = {
     "lshift": "<<", "lt": "<", "mod": "%", "mul": "*", "ne": "!=", "or_": "|", "pow": "**",
     "rshift": ">>", "sub": "-", "truediv": "/", "xor": "^",
 }  # fmt: skip
-_STARS = {"rest": "*", "keywords": "**"}
 _DEEPEST = 6  # calls in calls, in one expression
 _LONGEST = 300  # characters of one operand
 
@@ -70,7 +69,7 @@ def spell_pattern(pattern: m.Pattern) -> str:
 
 def spell_parameters(method: m.Method) -> str:
     return ", ".join(
-        _STARS.get(each.kind, "") + "=".join([each.name, *map(spell_argument, each.default)])
+        m.STARS.get(each.kind, "") + "=".join([each.name, *map(spell_argument, each.default)])
         for each in method.parameters
     )
 

@@ -74,8 +74,10 @@ def _verify_modules(model: m.Model, manifest: Manifest) -> None:
 
 def _verify_unfolded_tree(manifest: Manifest, shared: dict[int, int]) -> None:
     """Each place of a shared module lists all its submodules, so sharing cannot make a cycle."""
-    children: list[dict[str, int]] = [{} for _ in manifest.modules] if shared else []
-    for row, module in enumerate(manifest.modules if shared else ()):
+    if not shared:
+        return
+    children: list[dict[str, int]] = [{} for _ in manifest.modules]
+    for row, module in enumerate(manifest.modules):
         if module.parent is not None:
             children[module.parent][module.name] = shared.get(row, row)
     for row, first in shared.items():

@@ -11,7 +11,7 @@ from torchcask.schema import model as m
 from torchcask.tracing.assembling import Assembler, Assembly
 from torchcask.tracing.examples import Example
 from torchcask.tracing.exploring import Explorer
-from torchcask.tracing.inventory import Inventory, blueprint_of
+from torchcask.tracing.inventory import Inventory, Place, blueprint_of
 from torchcask.tracing.learning import Learner, RestartError
 from torchcask.tracing.recorder import Untraceable
 from torchcask.tracing.replacing import LOCK
@@ -135,10 +135,15 @@ def _check_trainable(learner: Learner, assembler: Assembler) -> None:
         raise _NotTrainable(fault, module)
 
 
+def _places_at_fault(learner: Learner, error: Untraceable) -> list[Place]:
+    """Modules of one class have one code, so all are at fault if one is."""
+    places = learner.inventory.places
+    return [place for place in places if type(place.module) is type(error.module)]
+
+
 def _salvage_training(learner: Learner, explorers: Sequence[Explorer], error: Untraceable) -> None:
     """The modules that are not at fault, and have none below them that is, can still train."""
-    places = learner.inventory.places
-    at_fault = [place for place in places if type(place.module) is type(error.module)]
+    at_fault = _places_at_fault(learner, error)
     before = learner.findings
     try:
         for explorer in explorers:
@@ -149,12 +154,11 @@ def _salvage_training(learner: Learner, explorers: Sequence[Explorer], error: Un
 
 def _mark_untrainable(learner: Learner, error: Untraceable) -> None:
     places = learner.inventory.places
-    at_fault = [place for place in places if type(place.module) is type(error.module)]
     # The error's own text may have source code, or values of the example.
     location = f" ({error.location})" if error.location else ""
     reason = f"{learner.inventory.describe(error.module)} could not be traced in it{location}."
     reasons = {}
-    for place in at_fault:
+    for place in _places_at_fault(learner, error):
         reasons[id(place.module)] = reason
         while place.parent is not None:
             place = places[place.parent]

@@ -1,5 +1,6 @@
 """Records what the model's code reads from modules, and what it writes to them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,6 +23,11 @@ DERIVED = ("_flat_weights", "_flat_weight_refs")
 
 def is_watched(name: str) -> bool:
     return name in _WATCHED or not (is_taken(name) or name in DERIVED)
+
+
+def attribute_tables(module: nn.Module) -> list[Mapping[str, Any]]:
+    """Each place where a module keeps attributes."""
+    return [vars(module), module._parameters, module._buffers, module._modules]
 
 
 def is_setting(value: object) -> bool:
@@ -101,7 +107,7 @@ def write(recorder: Recorder, module: nn.Module, name: str, value: Any) -> None:
     attribute = (id(module), name)
     trace = recorder.trace
     rules = recorder.inventory.rules
-    tables: list[Any] = [vars(module), module._parameters, module._buffers, module._modules]
+    tables = attribute_tables(module)
     old = next((table[name] for table in tables if name in table), None)
     if isinstance(value, torch.Tensor) and value is old:  # as after `self.total += x`
         return

@@ -186,9 +186,10 @@ def take_back(recorder: Recorder, lent: list[KnownContainer], arguments: list[Ar
         if _has_changed(recorder, known):
             receive(recorder, known.name, known.container, is_argument=False)
     given = set(a.value_names(arguments))
-    for step in scope.steps:  # An object may have gone inside a list or a dict.
-        if isinstance(step, m.Call) and step.function in (m.VALUE, m.BUILD) and lent:
-            given.update(m.operands(step))
+    if lent:  # An object may have gone inside a list or a dict.
+        for step in scope.steps:
+            if isinstance(step, m.Call) and step.function in (m.VALUE, m.BUILD):
+                given.update(m.operands(step))
     for each in list(scope.objects.values()):
         if each.name in given:
             scope.guarded = {guarded for guarded in scope.guarded if guarded[0] != each.name}

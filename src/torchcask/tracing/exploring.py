@@ -99,14 +99,17 @@ class Explorer:
                 self._free.append((size, value))
                 return
             error = error or lesson.error
-        for part in size.parts():
+        parts = size.parts()
+        for part in parts:
             self._explore_size(part)
-        if size.must_be_free and not size.parts():
+        if parts:
+            return
+        if size.must_be_free:
             raise UnsupportedError(
                 f"`dynamic_shapes` leaves the size {size.name or size.value} free, and the model "
                 f"does not: {error and brief(error)}. Make it static, or Dim.AUTO."
             )
-        self._fixed += [] if size.parts() else [size]
+        self._fixed.append(size)
 
     def _explore_pairs(self) -> None:
         """Two sizes may be free only together, as the lengths of a cache and of its mask are."""

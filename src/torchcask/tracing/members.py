@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -12,7 +12,7 @@ from torchcask.operators.functions import name_function
 from torchcask.schema import arguments as a
 from torchcask.schema import model as m
 from torchcask.schema.manifest import Role
-from torchcask.tracing.attributes import DERIVED, is_setting
+from torchcask.tracing.attributes import DERIVED, attribute_tables, is_setting
 from torchcask.tracing.inventory import blueprint_of, class_of, layer_base
 from torchcask.values.arguments import encode_argument
 from torchcask.values.names import is_taken
@@ -103,16 +103,14 @@ def _order(table: Mapping[str, object]) -> tuple[str, ...]:
 def aliases_of(module: nn.Module, asked: Set[str]) -> dict[str, str]:
     """A wrapper may pass on attributes of what it wraps, as a LoRA layer does `weight`."""
     found: dict[str, str] = {}
-    for name in sorted(set(asked).difference(*_tables(module))):
+    for name in sorted(set(asked).difference(*attribute_tables(module))):
         try:
             value = getattr(module, name)
         except Exception:  # A property may raise anything.
             continue
         for path, inner in module.named_modules():
-            if path and any(name in each and each[name] is value for each in _tables(inner)):
+            if path and any(
+                name in each and each[name] is value for each in attribute_tables(inner)
+            ):
                 found.setdefault(name, path)
     return found
-
-
-def _tables(module: nn.Module) -> list[Mapping[str, Any]]:
-    return [vars(module), module._parameters, module._buffers, module._modules]
