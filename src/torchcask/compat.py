@@ -76,3 +76,9 @@ def export_flags(is_set: bool) -> dict[str, object]:
         return is_set if is_ours else torch._C._is_key_in_tls(key)
 
     return {"_IS_KEY_IN_TLS": is_key_set}
+
+
+def is_torchscript(program: object) -> bool:
+    """Whether it is a `ScriptModule` or a `ScriptFunction`. A later torch may have neither."""
+    names = ((cls.__module__.partition(".")[0], cls.__name__) for cls in type(program).__mro__)
+    return not {("torch", "ScriptModule"), ("torch", "ScriptFunction")}.isdisjoint(names)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from torchcask.archive.store import Store
-    from torchcask.cli.calls import Call, Request
+    from torchcask.calling.calls import Call, Request
     from torchcask.cli.view.boxes import Drawing
     from torchcask.runtime.options import LoadOptions
     from torchcask.schema.contents import AnyDetails, AnyProgram, Contents
@@ -61,7 +61,7 @@ class Kind(Struct, frozen=True):
     describe: Part[Callable[[Any], Description]]
     listing: Part[Callable[[str, Any, Any], Iterator[str]]]
     drawings: Part[Callable[[Store, str], Iterator[Drawing]]]
-    call: Part[Callable[[Store, Request], Call]]  # for the command `run`
+    call: Part[Callable[[Store, Request], Call]]  # from files, or random
     # For a kind that torch must export anew: its programs of these names.
     export: (
         Part[Callable[[Store, Sequence[str | None], LoadOptions], list[ExportedProgram]]] | None
@@ -81,7 +81,7 @@ KINDS = {
         describe=Part("cli.exported", "describe"),
         listing=Part("cli.exported", "listing"),
         drawings=Part("cli.view.exported", "drawings"),
-        call=Part("cli.calls", "exported_call"),
+        call=Part("calling.calls", "exported_call"),
     ),
     "script": Kind(
         title="TorchScript",
@@ -90,12 +90,13 @@ KINDS = {
         details_type=Part("schema.script", "Shapes"),
         verify=Part("schema.script_verifier", "verify_script"),
         verify_details=Part("schema.script_verifier", "verify_shapes"),
-        load=Part("script.decoding", "load_script"),
-        encode_loaded=Part("script.resaving", "encode_loaded_script"),
+        load=Part("script.loading", "load_script"),
+        encode_loaded=Part("script.loading", "encode_loaded_script"),
         describe=Part("cli.scripted", "describe"),
         listing=Part("cli.scripted", "listing"),
         drawings=Part("cli.view.scripted", "drawings"),
-        call=Part("cli.calls", "script_call"),
+        call=Part("calling.calls", "script_call"),
+        export=Part("calling.exporting", "export_script"),
     ),
     "model": Kind(
         title="model",
@@ -109,7 +110,7 @@ KINDS = {
         describe=Part("cli.models", "describe"),
         listing=Part("cli.models", "listing"),
         drawings=Part("cli.view.models", "drawings"),
-        call=Part("cli.calls", "model_call"),
+        call=Part("calling.calls", "model_call"),
         export=Part("modules.exporting", "export_model"),
     ),
 }

@@ -189,18 +189,6 @@ def test_a_module_that_ran_without_the_optimizer_saves():
     assert torch.equal(loaded(original)(X), want)
 
 
-def test_torchscript_that_is_turned_off_is_named(path):
-    torchcask.save(script(nn.ReLU()), path)
-    code = """
-        import torchcask
-        try:
-            torchcask.load(sys.argv[1])
-        except torchcask.UnsupportedError as error:
-            print(error)
-    """
-    assert "PYTORCH_JIT=0" in python(code, path, PYTORCH_JIT="0")
-
-
 def test_a_frozen_module_refuses_what_cannot_reach_its_weights():
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval()
     frozen = freeze(script(model))

@@ -30,6 +30,7 @@ def load(
     dtype: torch.dtype | None = None,
     mmap: bool = False,
     restore_shapes: bool = False,
+    jit: bool = True,
     allow: Iterable[str] = (),
     expected_opset_version: Mapping[str, int] | None = None,
     storage_options: StorageOptions = None,
@@ -44,6 +45,8 @@ def load(
         mmap: Maps the weights copy-on-write, so that the processes that load one file share its
             memory. Nothing may write into the file while the module lives.
         restore_shapes: Puts a traced TorchScript module's shapes back on its graphs.
+        jit: False loads TorchScript as plain modules in generated Python, which need no JIT. That
+            also happens where this torch cannot make a `ScriptModule`.
         allow: Operators or namespaces that the file may call, although they are not among those
             known to touch only their tensors.
         expected_opset_version: Refuses a file that was saved for other versions of these
@@ -53,7 +56,7 @@ def load(
     Returns:
         For a model, the same tree of submodules, in the modes that it was saved in. For exported
         programs, a module whose `forward` is the one program, or whose methods are the named ones.
-        For TorchScript, a `ScriptModule`.
+        For TorchScript, a `ScriptModule` or the same tree of plain modules.
 
     Raises:
         DamagedError: The file's bytes are not those that were saved.
@@ -72,6 +75,7 @@ def load(
             dtype=dtype,
             mmap=mmap,
             restore_shapes=restore_shapes,
+            jit=jit,
             allow=allow,
             expected_opset_version=expected_opset_version,
         )
@@ -117,7 +121,9 @@ def load_exported(
     expected_opset_version: Mapping[str, int] | None = None,
     storage_options: StorageOptions = None,
 ) -> ExportedProgram | dict[str, ExportedProgram]:
-    """Loads a program as an `ExportedProgram`, for torch's own tools. A model is exported anew.
+    """Loads a program as an `ExportedProgram`, for torch's own tools.
+
+    A model or a traced TorchScript module is exported anew.
 
     Args:
         src: A path, an fsspec URL or a binary file object.
@@ -132,7 +138,8 @@ def load_exported(
         shared when they were saved.
 
     Raises:
-        UsageError: The file has no such program, or holds TorchScript or state.
+        UsageError: The file has no such program, holds state, or holds TorchScript without the
+            shapes of its inputs.
         CaskError: As for `load`.
 
     Example:

@@ -43,7 +43,7 @@ def save(
     Args:
         program: An `nn.Module`, with `example` or `methods`; a module that `load` returned, as it
             is now; an `ExportedProgram`; a dict of those by name, which become methods over one set
-            of weights; or a TorchScript module.
+            of weights; or a TorchScript module or function.
         dest: A path, an fsspec URL or a binary file object. A path or URL keeps its old contents
             unless the whole save succeeds.
         example: Arguments for the model: a tuple of positional ones, a dict of keyword ones, or
@@ -196,9 +196,10 @@ def _encode_model(
 ) -> Contents:
     import torch
 
+    from torchcask.compat import is_torchscript
     from torchcask.tracing.saving import Request, encode_model
 
-    if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit._script.ScriptModule):
+    if not isinstance(model, torch.nn.Module) or is_torchscript(model):
         raise UsageError(
             f"`example` and `methods` are for an nn.Module that is not TorchScript, and this is a "
             f"{type(model).__name__}. Leave them out."
@@ -220,7 +221,9 @@ def _with_extras_of(origin: Store, contents: Contents) -> Contents:
 def _encode(program: object, opset_version: Mapping[str, int] | None) -> Contents:
     import torch
 
-    if isinstance(program, torch.jit._script.ScriptModule):
+    from torchcask.compat import is_torchscript
+
+    if is_torchscript(program):
         from torchcask.script.encoding import encode_script
 
         return encode_script(program, opset_version)

@@ -35,6 +35,7 @@ class Store:
         self.reader = reader
         self.layout = reader.layout
         self.format_version = reader.version
+        self.converted_from: str | None = None  # the format of the file that this one stands for
         self._programs: dict[str, AnyProgram] = {}
         try:
             with about(name):

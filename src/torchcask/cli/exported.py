@@ -22,7 +22,7 @@ from torchcask.schema.expressions import spell, terms
 
 def describe(program: p.Program) -> Description:
     convention = program.convention
-    paths = input_paths(convention)
+    paths = convention.input_paths()
     returned_class = convention.outputs.cls
     guards = (spell(guard, paths) for guard in program.guards)
     signature = {
@@ -39,11 +39,6 @@ def describe(program: p.Program) -> Description:
         calls=[program.operators[row].name for row in rows if row != p.FETCH],
         optional_packages=packages_named_in([convention.inputs, convention.outputs]),
     )
-
-
-def input_paths(convention: p.Convention) -> list[str]:
-    """How each of the flat inputs is reached from the call's arguments."""
-    return [path for name, tree in convention.parameters() for path in tree.leaf_paths(name)]
 
 
 def _inputs(program: p.Program, paths: list[str]) -> list[dict[str, Any]]:

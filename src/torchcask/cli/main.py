@@ -1,18 +1,21 @@
 """The commands and their options."""
 
+import contextlib
 import importlib
 import json
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
 from torchcask.archive.store import Store
 from torchcask.cli.streams import OutputError, guard_streams
-from torchcask.cli.terminal import complain, progress_bar, say
+from torchcask.cli.terminal import complain, note, progress_bar, say
 from torchcask.errors import AccessError, CaskError, CaskWarning, UsageError, about
+from torchcask.records.locations import display_name
 from torchcask.version import __version__
 
 app = typer.Typer(
@@ -42,6 +45,21 @@ Allow = Annotated[
 ]
 
 
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Let the pickles and code of a .pt2 or TorchScript run.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="[NAME=]PATH",
+        help="A .safetensors, .npy or .npz. Left out, inputs are random.",
+    ),
+]
+Jit = Annotated[bool, typer.Option(help="--no-jit loads TorchScript as plain modules.")]
+
+
 def _options(pairs: list[str] | None) -> dict[str, Any]:
     options = {}
     for pair in pairs or ():
@@ -63,6 +81,17 @@ def _import(modules: list[str] | None) -> None:
             importlib.import_module(module)
         except ImportError as error:
             raise UsageError(f"{module!r} cannot be imported ({error}). Install it.") from None
+
+
+@contextlib.contextmanager
+def _open_any(file: str, trust: bool, options: dict[str, Any]) -> Iterator[Store]:
+    """A .pt2 or TorchScript file is converted to a temporary cask."""
+    from torchcask.conversion.sources import open_source_file
+
+    with contextlib.ExitStack() as stack:
+        with about(display_name(file)):
+            store = open_source_file(file, trust, options, stack).store()
+        yield store
 
 
 def _exit_status(error: CaskError) -> int:
@@ -91,13 +120,19 @@ def inspect(
     graph: Annotated[bool, typer.Option("--graph", help="Print the programs as code.")] = False,
     weights: Annotated[bool, typer.Option("--weights", help="List every weight.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    trust: Trust = False,
+    imports: Imports = None,
     storage: Storage = None,
 ) -> None:
-    """Show a file's programs or state, weights, attached files, versions and metadata."""
+    """Show a file's programs or state, weights, attached files, versions and metadata.
+
+    It also reads a .pt2 or a TorchScript file, for which it needs torch.
+    """
     from torchcask.cli.report import summary_lines
     from torchcask.cli.summary import listing, summarize
 
-    with Store.open(file, _options(storage)) as store, store.reporting():
+    _import(imports)
+    with _open_any(file, trust, _options(storage)) as store, store.reporting():
         summary = summarize(store)
         if graph:
             store.first_program()
@@ -114,16 +149,28 @@ def inspect(
 @app.command(epilog="Example: torchcask verify models/*.cask")
 def verify(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", show_default=False)],
+    load: Annotated[bool, typer.Option("--load", help="Also build the module or state.")] = False,
+    jit: Jit = True,
+    device: Annotated[str | None, typer.Option(help="For --load, such as cpu.")] = None,
+    imports: Imports = None,
+    allow: Allow = None,
     storage: Storage = None,
 ) -> None:
     """Check every byte, and the schema. Exits 0 if whole, 1 if damaged, 2 if it cannot read one."""
     status = 0
     options = _options(storage)
+    if not load and (allow or device or not jit):
+        raise UsageError("--allow, --device and --no-jit are for --load. Add it.")
+    _import(imports)
     for file in files:
         try:
             with Store.open(file, options) as store, progress_bar(store.name) as start:
                 total = sum(record.size for record in store.reader.records.values())
                 store.verify(start(total))
+                if load:
+                    from torchcask.cli.run import load_once
+
+                    load_once(store, device, allow or (), jit)
             say([f"{store.name}: ok"])
         except CaskError as error:
             complain("error", error)
@@ -135,16 +182,22 @@ def verify(
 def diff(
     old: Annotated[str, typer.Argument(metavar="A", show_default=False)],
     new: Annotated[str, typer.Argument(metavar="B", show_default=False)],
+    trust: Trust = False,
+    imports: Imports = None,
     storage: Storage = None,
 ) -> None:
-    """Compare programs, state, files and weights. Exits 0 if equal, 1 if not, 2 on an error."""
+    """Compare programs, state, files and weights. Exits 0 if equal, 1 if not, 2 on an error.
+
+    Either file may also be a .pt2 or TorchScript.
+    """
     from torchcask.cli.diff import differences
 
     options = _options(storage)
+    _import(imports)
     try:
         with (
-            Store.open(old, options) as before,
-            Store.open(new, options) as after,
+            _open_any(old, trust, options) as before,
+            _open_any(new, trust, options) as after,
             progress_bar("comparing") as start,
         ):
             total = sum(before.manifest.nbytes(each.tensor) for each in before.manifest.weights)
@@ -169,9 +222,16 @@ def convert(
     ] = None,
     encoding: Annotated[str | None, typer.Option(help="json or protobuf.")] = None,
     program: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Keep only this program, and its weights.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The one program to keep, or the method to export or check."
+        ),
     ] = None,
-    trust: Annotated[bool, typer.Option("--trust", help="Let SRC's pickles and code run.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Run SRC and the result, and keep it if they agree.")
+    ] = False,
+    inputs: Inputs = None,
+    trust: Trust = False,
     force: Annotated[bool, typer.Option("--force", help="Replace DEST.")] = False,
     imports: Imports = None,
     allow: Allow = None,
@@ -181,6 +241,12 @@ def convert(
     from torchcask import conversion
 
     _import(imports)
+    example = None
+    if inputs:
+        from torchcask.calling.inputs import Given
+
+        example = Given(inputs, note)
+    lines: list[str] = []
     with progress_bar("converting") as start:
         conversion.convert(
             src,
@@ -188,12 +254,16 @@ def convert(
             layout=layout,
             encoding=encoding,
             program=program,
+            check=check,
+            example=example,
             trust=trust,
             force=force,
             allow=allow or (),
             storage_options=_options(storage),
             progress=start,
+            report=lines.append,
         )
+    say(lines)
 
 
 @app.command(epilog="Example: torchcask extract model.cask assets --name tokenizer.json")
@@ -217,15 +287,7 @@ def extract(
 @app.command(epilog="Example: torchcask run model.cask --input batch.npz --output out.safetensors")
 def run(
     file: File,
-    inputs: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--input",
-            "-i",
-            metavar="[NAME=]PATH",
-            help="A .safetensors, .npy or .npz. Left out, inputs are random.",
-        ),
-    ] = None,
+    inputs: Inputs = None,
     output: Annotated[
         str | None,
         typer.Option(
@@ -237,6 +299,7 @@ def run(
     ] = None,
     device: Annotated[str | None, typer.Option(help="Such as cpu or cuda.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For random inputs.")] = 0,
+    jit: Jit = True,
     imports: Imports = None,
     allow: Allow = None,
     storage: Storage = None,
@@ -253,6 +316,7 @@ def run(
             device=device,
             allow=allow or (),
             seed=seed,
+            jit=jit,
         )
         say(run_program(store, options))
 

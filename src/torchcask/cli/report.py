@@ -17,8 +17,13 @@ _MOST_ROWS = 50
 
 
 def summary_lines(summary: Facts, all_weights: bool) -> Iterator[str]:
-    yield "{file}: {layout}, {encoding}, format {format_version}".format(**summary)
-    yield "  saved by torchcask {torchcask_version} with torch {torch_version}".format(**summary)
+    if summary["converted_from"]:
+        yield "{file}: {converted_from}, as `convert` would store it".format(**summary)
+    else:
+        yield "{file}: {layout}, {encoding}, format {format_version}".format(**summary)
+        yield "  saved by torchcask {torchcask_version} with torch {torch_version}".format(
+            **summary
+        )
     for name, program in summary["programs"].items():
         yield ""
         yield f"program {name} ({KINDS[program['kind']].title}, {program['nodes']:,} nodes)"

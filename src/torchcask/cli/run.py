@@ -1,7 +1,6 @@
 """Calls a program once, and shows or stores what it returns."""
 
 import io
-import operator
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -14,12 +13,14 @@ from torch.utils import _pytree as pytree
 
 from torchcask.api.loading import load_module
 from torchcask.archive.store import Store
-from torchcask.cli.calls import Call, Request
-from torchcask.cli.inputs import Given
-from torchcask.cli.terminal import complain
+from torchcask.calling.calls import Call, Request, invoke, make_stored_call
+from torchcask.calling.inputs import Given
+from torchcask.cli.terminal import note
 from torchcask.errors import CaskError, InputError, UnsupportedError, UsageError, about
 from torchcask.records.destinations import open_sink
 from torchcask.runtime.options import LoadOptions
+from torchcask.state.decoding import load_state
+from torchcask.tensors.loading import Placement
 
 _SUFFIXES = (".safetensors", ".npz", ".npy")
 
@@ -31,18 +32,18 @@ class RunOptions(NamedTuple):
     device: str | None
     allow: Sequence[str]
     seed: int
+    jit: bool
 
 
 def run_program(store: Store, options: RunOptions) -> Iterator[str]:
     output = options.output
     if output and not output.lower().endswith(_SUFFIXES):
         raise UsageError(f"the output's name must end in one of {', '.join(_SUFFIXES)}.")
-    request = Request(options.program, Given(options.inputs), options.device)
+    request = Request(options.program, Given(options.inputs, note), options.device)
     torch.manual_seed(options.seed)
     with store.reporting():
-        load_options = LoadOptions(device=options.device, allow=options.allow)
-        call = store.kind(store.first_program()).call.get()(store, request)
-        request.given.finish()
+        load_options = LoadOptions(device=options.device, allow=options.allow, jit=options.jit)
+        call = make_stored_call(store, request)
         started = time.perf_counter()
         module = load_module(store, load_options)
         loaded = time.perf_counter()
@@ -57,10 +58,20 @@ def run_program(store: Store, options: RunOptions) -> Iterator[str]:
     yield f"loaded in {(loaded - started) * 1e3:.1f} ms, {ran} in {(ended - loaded) * 1e3:.1f} ms"
 
 
+def load_once(store: Store, device: str | None, allow: Sequence[str], jit: bool) -> None:
+    """Builds the file's module or state, and lets go of it."""
+    with store.reporting():
+        options = LoadOptions(device=device, allow=allow, jit=jit)
+        if store.manifest.programs:
+            load_module(store, options)
+        else:
+            load_state(store, Placement(options.device), None)
+
+
 def _call(module: torch.nn.Module, call: Call, request: Request) -> Any:
     try:
         with torch.no_grad():
-            result = operator.attrgetter(call.method)(module)(*call.args, **call.kwargs)
+            result = invoke(module, call)
         if request.device and torch.device(request.device).type not in ("cpu", "meta"):
             torch.accelerator.synchronize()
     except CaskError:
@@ -124,6 +135,6 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 def _array(name: str, tensor: torch.Tensor) -> Any:
     is_eight_bit_float = tensor.is_floating_point() and tensor.element_size() == 1
     if is_eight_bit_float or tensor.dtype == torch.bfloat16:
-        complain("note", f"{name} is written as float32, as NumPy has no {tensor.dtype}")
+        note(f"{name} is written as float32, as NumPy has no {tensor.dtype}")
         tensor = tensor.float()
     return tensor.numpy()

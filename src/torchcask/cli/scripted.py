@@ -1,15 +1,18 @@
 """A TorchScript module as the commands describe it: its methods, and its graphs as code."""
 
 from collections.abc import Iterator
+from typing import cast
 
 from torchcask.cli.spelling import operator_name
 from torchcask.kinds import Description
-from torchcask.schema.arguments import spell_argument
-from torchcask.schema.script import Block, Method, Script, ScriptType, Shapes
+from torchcask.schema.arguments import Argument, List, map_leaves, spell_argument
+from torchcask.schema.script import Block, Method, Script, ScriptType, Shapes, parse_reference
+from torchcask.schema.script_sharing import first_of_each_kind
 
 
 def describe(script: Script) -> Description:
-    rows = (each.operator for _, _, body in script.bodies() for each in body.walk())
+    methods = (method for stored in _distinct_types(script) for method in stored.methods)
+    rows = (each.operator for method in methods if method.body for each in method.body.walk())
     return Description(
         signature={"methods": [_spell_method(method, script) for method in script.root.methods]},
         calls=[script.operators[row].name for row in rows],
@@ -17,22 +20,40 @@ def describe(script: Script) -> Description:
     )
 
 
+def _distinct_types(script: Script) -> list[ScriptType]:
+    """A trace has a type for each submodule, and a load merges those that are alike."""
+    first = first_of_each_kind(script)
+    return [stored for index, stored in enumerate(script.types) if first[index] == index]
+
+
+def _spell_value(value: Argument, script: Script) -> str:
+    """An enum's member goes by the enum's name, since the rows of types differ between files."""
+
+    def named(leaf: Argument) -> Argument:
+        reference = parse_reference(leaf)
+        if reference is None or reference.kind != "member":
+            return leaf
+        return f"{script.spell(reference.number)}.{reference.member}"
+
+    return spell_argument(map_leaves(value, named))
+
+
 def _spell_method(method: Method, script: Script) -> str:
     parameters = []
     for each in method.parameters:
-        default = f" = {spell_argument(each.default[0])}" if each.default else ""
+        default = f" = {_spell_value(each.default[0], script)}" if each.default else ""
         parameters.append(f"{each.name}: {script.spell(each.type)}{default}")
     return f"{method.name}({', '.join(parameters)}) -> {script.spell(method.returns)}"
 
 
 def listing(_name: str, script: Script, _shapes: Shapes | None) -> Iterator[str]:
     """The code is for people, and is never run."""
-    for stored in reversed(script.types):
+    for stored in reversed(_distinct_types(script)):
         if stored.name:
             yield from _definition(stored, script)
     for index, each in enumerate(script.objects):
-        pairs = zip(script.types[each.type].fields, each.values, strict=True)
-        values = ", ".join(f"{field.name}={spell_argument(value)}" for field, value in pairs)
+        pairs = zip(script.types[each.type].value_names(), each.values, strict=True)
+        values = ", ".join(f"{name}={_spell_value(value, script)}" for name, value in pairs)
         yield f"object:{index} = {script.spell(each.type)}({values})"
 
 
@@ -61,13 +82,19 @@ class _Body:
         self._count += len(types)
         return ", ".join(f"v{number}" for number in range(first, self._count))
 
+    def _spell_type(self, index: Argument) -> Argument:
+        is_row = type(index) is int and 0 <= index < len(self._script.types)
+        return self._script.spell(cast("int", index)) if is_row else index
+
     def lines(self, block: Block, indent: str) -> Iterator[str]:
         if block.inputs:
             yield f"{indent}{self._define(block.inputs)} = inputs"
         for statement in block.statements:
             parts = [f"v{number}" for number in statement.inputs]
             for name, value in (statement.attributes or {}).items():
-                parts.append(f"{name}={spell_argument(value)}")
+                if name == "types" and isinstance(value, List):
+                    value = List(tuple(self._spell_type(each) for each in value.items))
+                parts.append(f"{name}={_spell_value(value, self._script)}")
             operator = operator_name(self._script.operators[statement.operator])
             results = self._define(statement.outputs) or "_"
             yield f"{indent}{results} = {operator}({', '.join(parts)})"

@@ -22,6 +22,7 @@ def summarize(store: Store) -> dict[str, Any]:
     largest_first = sorted(manifest.files, key=lambda file: -file.size)
     return {
         "file": store.name,
+        "converted_from": store.converted_from,
         "layout": store.layout,
         "encoding": store.encoding,
         "format_version": store.format_version,

@@ -19,6 +19,10 @@ def complain(label: str, message: object) -> None:
     print(printable(f"{label}: {message}"), file=sys.stderr)
 
 
+def note(message: str) -> None:
+    complain("note", message)
+
+
 def byte_size(count: int) -> str:
     for unit, size in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if count >= size:

@@ -2,26 +2,27 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
-from torchcask.archive.attachments import with_files
 from torchcask.archive.selecting import select_program
 from torchcask.archive.store import Store
-from torchcask.archive.writing import (
-    Destination,
-    choose_destination,
-    verify_contents,
-    write_contents,
+from torchcask.archive.writing import Destination, choose_destination, write_contents
+from torchcask.conversion.sources import (
+    Request,
+    SourceFile,
+    as_contents,
+    as_store,
+    open_source_file,
 )
 from torchcask.errors import UsageError, about
-from torchcask.records.foreign import torch_zip_kind
 from torchcask.records.interface import Progress
-from torchcask.records.layouts import open_source, read_source
 from torchcask.records.locations import Location, StorageOptions, display_name, is_url, resolve
 from torchcask.records.suffixes import check_suffix, suffix_of
-from torchcask.records.zips import Members
 from torchcask.schema.contents import Contents
+
+if TYPE_CHECKING:
+    from torchcask.conversion.checking import Checker
 
 _FOREIGN_LAYOUTS = {".pt2": "pt2", ".safetensors": "safetensors"}
 
@@ -33,11 +34,14 @@ def convert(
     layout: str | None = None,
     encoding: str | None = None,
     program: str | None = None,
+    check: bool = False,
+    example: Any = None,
     trust: bool = False,
     force: bool = False,
     allow: Iterable[str] = (),
     storage_options: StorageOptions = None,
     progress: Callable[[int], Progress] | None = None,
+    report: Callable[[str], None] | None = None,
 ) -> None:
     """Writes `src` to `dest` in another layout or format.
 
@@ -49,17 +53,25 @@ def convert(
         layout: One of `save`'s, "pt2" or "safetensors". Left out, it follows the suffix of `dest`.
         encoding: "json" or "protobuf", for our own layouts.
         program: Keeps only the program of this name, and its weights. A `.pt2` holds only one.
-        trust: Lets the pickles and the `__setstate__` methods in `src` run.
+            Of a model or of TorchScript, it names the method to export or to check.
+        check: Loads the result, runs it and `src` on the same inputs, and keeps it only if they
+            agree. TorchScript is loaded both with and without the JIT.
+        example: The inputs for `check`, and for exporting to a `.pt2`: a tuple of positional
+            arguments, a dict of keyword ones, or one tensor. Left out, they are random, with the
+            shapes that `src` has. A scripted module has none.
+        trust: Lets the pickles and the `__setstate__` methods in `src` run. To `check` a
+            `.pt2`, torch's own loader must read it, and that needs trust too.
         force: Replaces `dest` if it exists.
-        allow: As for `load`. Making a `.pt2` loads the program.
+        allow: As for `load`. Checking, or making a `.pt2`, loads the program.
         storage_options: Passed to the fsspec back end of either URL.
         progress: Called with the number of bytes to write. It returns a function that is called
             with the size of each further block.
+        report: Called with a line of text for each comparison of `check`.
 
     Raises:
         UsageError: `dest` exists, or an argument is wrong.
         ForbiddenError: `src` needs `trust`.
-        UnsupportedError: `dest` cannot hold what `src` does.
+        UnsupportedError: `dest` cannot hold what `src` does, or `check` has found a difference.
         CaskError: `src` cannot be read, for the reason that the subclass tells.
 
     Example:
@@ -69,30 +81,57 @@ def convert(
         destination = _choose_destination(dest, layout, encoding, storage_options)
         if not force and _exists(dest, storage_options):
             raise UsageError("it exists. To replace it, pass --force (in Python, force=True).")
-    is_to_pt2 = destination.layout == "pt2"
+        if check and destination.layout == "safetensors":
+            raise UsageError("safetensors holds no program, so there is nothing to check.")
+        if example is not None and not check and destination.layout != "pt2":
+            raise UsageError("inputs are for --check, or for making a .pt2. Add --check.")
     with contextlib.ExitStack() as stack:
         with about(display_name(src)):
-            found = _read(src, trust, is_to_pt2, storage_options, stack)
-            if program is not None and not is_to_pt2:
-                found = select_program(_as_contents(found), program)
-            if is_to_pt2 and isinstance(found, Store):
-                from torchcask.conversion.to_pt2 import exported_anew
+            source = open_source_file(src, trust, storage_options, stack)
+            request = Request(program, tuple([allow] if isinstance(allow, str) else allow))
+            checker = None
+            if check:
+                from torchcask.conversion.checking import Checker
 
-                exported = exported_anew(found, program, allow)
-                if exported:
-                    found = exported
-                    program = None
+                checker = Checker(source, request, example, report or (lambda _: None))
+            found = _to_write(source, destination, request, example, checker)
         with about(display_name(dest)):
             if destination.layout in _FOREIGN_LAYOUTS.values():
-                from torchcask.conversion.outgoing import Request, write_foreign
+                from torchcask.conversion.outgoing import write_foreign
 
-                write_foreign(
-                    _as_store(found, stack), destination, Request(program, allow), progress
-                )
+                check_file = checker.check_pt2 if checker else None
+                write_foreign(as_store(found, stack), destination, request, progress, check_file)
             else:
-                contents = _as_contents(found)
+                contents = as_contents(found)
+                if checker:
+                    contents = checker.checked(contents, destination, stack)
                 total = sum(contents.manifest.payload_sizes().values())
                 write_contents(contents, destination, progress and progress(total))
+
+
+def _to_write(
+    source: SourceFile,
+    destination: Destination,
+    request: Request,
+    example: object,
+    checker: "Checker | None",
+) -> Store | Contents:
+    """All of the source, one program of it, or one method that torch has exported anew."""
+    if not source.has_methods:
+        if request.program is None or destination.layout == "pt2":
+            return source.found
+    elif destination.layout == "pt2":
+        from torchcask.calling.calls import call_of
+        from torchcask.conversion.to_pt2 import exported_anew
+
+        store = source.store()
+        call = None
+        if example is not None:
+            call = checker.calls[0] if checker else call_of(store, request.program, example)
+        return exported_anew(store, request, call)
+    elif request.program is None or checker:  # It names the method to check.
+        return source.found
+    return select_program(as_contents(source.found), request.program)
 
 
 def _choose_destination(
@@ -114,54 +153,3 @@ def _exists(dest: Location, options: StorageOptions) -> bool:
 
         return exists(target, options)
     return bool(os.listdir(target)) if os.path.isdir(target) else os.path.isfile(target)
-
-
-def _read(
-    src: Location,
-    trust: bool,
-    must_be_exported: bool,
-    options: StorageOptions,
-    stack: contextlib.ExitStack,
-) -> Store | Contents:
-    """A store for one of our files, and the contents of another format's."""
-    target = resolve(src, "read")
-    if isinstance(target, str) and os.path.isdir(target):
-        return stack.enter_context(Store.open(target))
-    source = stack.enter_context(contextlib.closing(open_source(target, options)))
-    if source.read(0, min(source.size, 2)) == b"PK":
-        members = Members(source)
-        kind = torch_zip_kind(list(members.infos))
-        if kind == "torchscript" and must_be_exported:
-            raise UsageError("a .pt2 cannot hold TorchScript. Convert it to a .cask.")
-        if kind in ("pt2", "torchscript"):
-            return _import(members, kind, trust)
-    return Store(display_name(src), read_source(source))
-
-
-def _import(members: Members, kind: str, trust: bool) -> Contents:
-    from torchcask.importers.torch_zip import TorchZip
-
-    if kind == "pt2":
-        from torchcask.importers.pt2.programs import import_pt2 as importer
-    else:
-        from torchcask.importers.torchscript import import_torchscript as importer
-
-    archive = TorchZip(members)
-    contents = with_files(importer(archive, trust), archive.extra_files())
-    verify_contents(contents)
-    archive.warn_of_unread()
-    return contents
-
-
-def _as_contents(found: Store | Contents) -> Contents:
-    return found.contents() if isinstance(found, Store) else found
-
-
-def _as_store(found: Store | Contents, stack: contextlib.ExitStack) -> Store:
-    """From one foreign format to another goes by way of ours."""
-    if isinstance(found, Store):
-        return found
-    file = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-    write_contents(found, Destination(file))
-    file.seek(0)
-    return stack.enter_context(Store.open(file))

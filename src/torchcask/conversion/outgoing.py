@@ -3,11 +3,11 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable
 
 from torchcask.archive.store import Store
 from torchcask.archive.writing import Destination
+from torchcask.conversion.sources import Request
 from torchcask.conversion.to_pt2 import write_pt2
 from torchcask.conversion.to_safetensors import write_safetensors
 from torchcask.errors import CaskError, CaskWarning, UnsupportedError, listed
@@ -15,19 +15,19 @@ from torchcask.records.destinations import open_sink
 from torchcask.records.interface import BLOCK, Progress
 
 
-class Request(NamedTuple):
-    """What a format that holds one program needs to know."""
-
-    program: str | None
-    allow: Iterable[str]
-
-
 def write_foreign(
-    store: Store, dest: Destination, request: Request, progress: Callable[[int], Progress] | None
+    store: Store,
+    dest: Destination,
+    request: Request,
+    progress: Callable[[int], Progress] | None,
+    check: Callable[[str], None] | None,
 ) -> None:
+    """`check` is given the path of the file before that is kept."""
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, f"model.{dest.layout}")
         losses = _write(store, path, dest.layout, request)
+        if check:
+            check(path)
         advance = progress and progress(os.path.getsize(path))
         with open(path, "rb") as file, open_sink(dest.location, dest.storage_options) as sink:
             while block := file.read(BLOCK):
@@ -44,7 +44,7 @@ def _write(store: Store, path: str, layout: str, request: Request) -> list[str]:
     """Returns what was lost."""
     try:
         if layout == "pt2":
-            return write_pt2(store, path, request.program, request.allow)
+            return write_pt2(store, path, request)
         return write_safetensors(store, path)
     except (CaskError, OSError):
         raise

@@ -14,6 +14,8 @@ from torch.utils import _pytree as pytree
 
 from torchcask.archive.attachments import stored_files, with_files
 from torchcask.archive.store import Store
+from torchcask.calling.calls import Call
+from torchcask.conversion.sources import Request
 from torchcask.conversion.ties import describe_ties
 from torchcask.errors import CaskWarning, UnsupportedError, listed
 from torchcask.operators.substitutes import ORIGINALS
@@ -26,32 +28,37 @@ from torchcask.values.arguments import decode_context
 from torchcask.values.trees import node_type
 
 
-def exported_anew(store: Store, name: str | None, allow: Iterable[str]) -> Contents | None:
-    """For a file of a model, one of its methods as a file of a program. Otherwise None."""
+def exported_anew(store: Store, request: Request, call: Call | None) -> Contents:
+    """One method of a model or of TorchScript, as a file of a program. `call` is an example."""
+    from torchcask.calling.exporting import export_calls
     from torchcask.export.encoding import encode_programs
 
+    options = LoadOptions(allow=request.allow)
     export = store.kind(store.first_program()).export
-    if export is None:
-        return None
-    (ep,) = export.get()(store, [name], LoadOptions(allow=allow))
+    assert export is not None
+    (ep,) = (
+        export_calls(store, [call], options)
+        if call
+        else export.get()(store, [request.program], options)
+    )
     warnings.warn(
         "pt2 does not keep the submodules, the other mode or any other way of calling the model.",
         CaskWarning,
         stacklevel=3,
     )
-    contents = encode_programs({"forward": ep}, None)
+    contents = encode_programs({request.program or "forward": ep}, None)
     manifest = replace(contents.manifest, metadata=store.manifest.metadata)
     return with_files(replace(contents, manifest=manifest), stored_files(store))
 
 
-def write_pt2(store: Store, path: str, name: str | None, allow: Iterable[str]) -> list[str]:
+def write_pt2(store: Store, path: str, request: Request) -> list[str]:
     """Returns what was lost."""
     # This imports sympy and dynamo, which the way to safetensors does without.
     from torchcask.export.decoding import decode_programs, stored_program
 
     with store.reporting():
-        stored = stored_program(store, name)
-        (ep,) = decode_programs(store, [stored], LoadOptions(allow=allow))
+        stored = stored_program(store, request.program)
+        (ep,) = decode_programs(store, [stored], LoadOptions(allow=request.allow))
     program = stored.program
     manifest = store.manifest
     _refuse_substitutes(ep)

@@ -41,9 +41,7 @@ def stored_program(store: Store, name: str | None) -> Stored:
             raise UsageError(f"it holds several programs. Name one of: {listed(names, 50)}.")
         name = store.first_program()
     program = store.program(name)
-    if not isinstance(program, Program):
-        title = store.kind(name).title
-        raise UsageError(f"it holds a {title} module, not an exported program. Use `load`.")
+    assert isinstance(program, Program)  # The other kinds are exported anew.
     details = store.details(name)
     assert isinstance(details, Details)
     return Stored(store.entry(name), program, details)

@@ -94,20 +94,22 @@ class ScriptHomes(Homes):
 def _device_tags(data: bytes) -> Iterator[tuple[str, str]]:
     """Each storage's key and device, from the opcodes of a pickle. Nothing is unpickled."""
     memo: dict[object, object] = {}
-    # The arguments of the last four opcodes, which is as much of the pickle's stack as is needed.
+    # The arguments since the last mark, which is as much of the pickle's stack as is needed.
     recent: list[object] = []
     try:
         for opcode, argument, _ in genops(data):
             if opcode.name in ("BINPUT", "LONG_BINPUT"):
                 memo[argument] = recent[-1]
+            elif opcode.name == "MARK":
+                recent = []
             elif opcode.name == "BINPERSID":
-                # It follows the tuple ("storage", class, key, device, size).
-                key, device, _size, _tuple = recent
+                # It follows the tuple ("storage", class, key, device, size), once also with a view.
+                _, _, key, device, *_ = recent
                 yield str(key), str(device)
             elif opcode.name in ("BINGET", "LONG_BINGET"):
-                recent = [*recent[-3:], memo[argument]]
+                recent.append(memo[argument])
             else:
-                recent = [*recent[-3:], argument]
+                recent.append(argument)
     except (ValueError, LookupError) as error:
         raise InvalidError(
             f"its attributes are not as torch writes them ({error!r:.200})"

@@ -1,8 +1,12 @@
 """The zip that `.pt2` and TorchScript files both are."""
 
+import contextlib
 import re
+import tempfile
 import warnings
+import zipfile
 import zlib
+from collections.abc import Iterable, Iterator
 
 from torchcask.archive.attachments import File, in_memory
 from torchcask.errors import CaskWarning, DamagedError, ForbiddenError, UnsupportedError, listed
@@ -65,6 +69,16 @@ class TorchZip:
         if info:
             check_limit(f"the size of {path!r}", info.file_size, MAX_METADATA_BYTES)
         return bytes(self.read(path))
+
+    @contextlib.contextmanager
+    def rezipped(self, paths: Iterable[str], suffix: str) -> Iterator[str]:
+        """The path of a new zip of these members. In the old one, torch could see others."""
+        with tempfile.NamedTemporaryFile(suffix=suffix) as copy:
+            with zipfile.ZipFile(copy, "w") as checked:
+                for path in paths:
+                    checked.writestr(f"module/{path}", self.read(path))
+            copy.flush()
+            yield copy.name
 
     def extra_files(self) -> list[File]:
         """What torch's `extra_files` put in the zip."""

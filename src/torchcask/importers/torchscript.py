@@ -4,13 +4,10 @@ Only torch can compile the code in them, and loading can run some of it. So the 
 before torch sees the file.
 """
 
-import ast
 import io
 import re
-import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,28 +21,37 @@ from torchcask.errors import (
     VersionError,
 )
 from torchcask.importers.homes import Homes, ScriptHomes
-from torchcask.importers.torch_zip import TorchZip, needs_trust
+from torchcask.importers.script_code import STRING_LITERAL, check_harmless
+from torchcask.importers.torch_zip import TorchZip
 from torchcask.operators.naming import decode_operator
 from torchcask.operators.packages import import_advice
 from torchcask.operators.policy import TORCH_NAMESPACES
 from torchcask.schema.contents import Contents
+from torchcask.schema.script import PACKED_CLASSES
 from torchcask.script.encoding import encode_script
 from torchcask.script.native import JitType, ModuleWrapper
 from torchcask.script.probes import C
 from torchcask.script.types import is_named_tuple
 
-# The functions that torch calls when it prints a constant. They are harmless to run.
-_CONSTRUCTORS = ("annotate", "torch.device", "float", "complex")
 # The only members that torch is shown. A `model.json` would select its older reader, which runs
 # more of the file's code.
 _PROGRAM = re.compile(r"version|byteorder|(data|constants)\.pkl|(\.data|code|data|constants)/.*")
-_STRING_LITERAL = re.compile(rb'"(?:[^"\\\n]|\\.)*"')
 _HOOKS = re.compile(rb"^ +__forward(_pre)?_hooks__ = \[[^\]]", re.MULTILINE)
+_NATIVE_CLASS = re.compile(rb"(__torch__\.torch\.classes[^\n]{0,200})\n([^\n]{0,200})\n")
 _OPERATOR_CALL = re.compile(rb"(?<![\w.])ops\.(\w+)\.(\w+)\(")
 
 
 def import_torchscript(archive: TorchZip, trust: bool) -> Contents:
-    paths = list(filter(_PROGRAM.fullmatch, archive.paths))
+    _check(archive, trust)
+    homes = ScriptHomes(archive)
+    module = load_with_torch(archive, homes.location)
+    if "traced_inputs.pkl" in archive.paths:
+        _restore_input_shapes(module, archive)
+    return encode_script(module, None, homes.match)
+
+
+def _check(archive: TorchZip, trust: bool) -> None:
+    paths = filter(_PROGRAM.fullmatch, archive.paths)
     code = {path: archive.read_metadata(path) for path in paths if path.lower().endswith(".py")}
     # These refusals come first, so that nobody is asked to trust a file that cannot be converted.
     for path in ("data.pkl", "constants.pkl"):
@@ -54,26 +60,17 @@ def import_torchscript(archive: TorchZip, trust: bool) -> Contents:
         _check_storable(path, text)
     if not trust:
         for path, text in code.items():
-            _check_harmless(path, text)
-    homes = ScriptHomes(archive)
-    module = _load_with_torch(archive, paths, homes.location)
-    if "traced_inputs.pkl" in archive.paths:
-        _restore_input_shapes(module, archive)
-    return encode_script(module, None, homes.match)
+            check_harmless(path, text)
 
 
-def _load_with_torch(archive: TorchZip, paths: list[str], location: str | None) -> ModuleWrapper:
-    with tempfile.NamedTemporaryFile(suffix=".pt") as copy:
-        # torch's own zip reader could see members that ours does not, so it gets a new zip.
-        with zipfile.ZipFile(copy, "w") as checked:
-            for path in paths:
-                checked.writestr(f"module/{path}", archive.read(path))
-        copy.flush()
+def load_with_torch(archive: TorchZip, location: str | None) -> ModuleWrapper:
+    """Only for a file that `import_torchscript` accepts. `location` is the `map_location`."""
+    with archive.rezipped(filter(_PROGRAM.fullmatch, archive.paths), ".pt") as copy:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)
                 warnings.simplefilter("ignore", FutureWarning)
-                return torch.jit._serialization.load(copy.name, map_location=location)
+                return torch.jit._serialization.load(copy, map_location=location)
         except Exception as error:  # torch's reader, unpickler and compiler each have their own
             raise InvalidError(f"torch cannot load it ({str(error).strip()[:500]})") from None
 
@@ -115,17 +112,20 @@ def _shaped(declared: JitType, example: Any, homes: Homes) -> JitType:
 
 
 def _refuse_native(data: bytes) -> None:
-    if b"__torch__.torch.classes" in data:
-        raise UnsupportedError(
-            "it holds an object of a native class, as quantized modules do, whose state is opaque. "
-            "Keep the TorchScript file; or quantize the float model with torchao, export that and "
-            "give it to torchcask.save."
-        )
+    """A pickle spells a class as its module and its name, each on a line."""
+    for module, cls in set(_NATIVE_CLASS.findall(data)):
+        name = b".".join((module, cls)).decode(errors="replace")
+        if name not in PACKED_CLASSES:
+            raise UnsupportedError(
+                f"it holds a {name.removeprefix('__torch__.')[:200]}, a native class whose state "
+                "is opaque. Convert the module from before optimize_for_mobile or any other "
+                "back end changed it; or keep that state in tensors, and script it again."
+            )
 
 
 def _check_storable(path: str, code: bytes) -> None:
     """Refuses code that has hooks, or that calls an operator which this process lacks."""
-    code = _STRING_LITERAL.sub(b'""', code)
+    code = STRING_LITERAL.sub(b'""', code)
     if _HOOKS.search(code):
         raise UnsupportedError(
             f"a module in {path} has a hook. Move its work into `forward`, and script it again."
@@ -145,35 +145,3 @@ def _check_registered(namespace: str, name: str) -> None:
     # Looking for one of torch's own operators imports the module that registers it.
     if decode_operator(operator) is None:
         raise VersionError(f"it calls {operator}, which this torch lacks. Use another.")
-
-
-def _check_harmless(path: str, code: bytes) -> None:
-    """Refuses code of which some part would run while torch loads it."""
-    if b"__setstate__" in code:
-        raise needs_trust(f"{path} has a __setstate__, which would run while it is loaded")
-    try:
-        nodes = list(ast.walk(ast.parse(code)))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise needs_trust(f"{path} cannot be checked for code that would run on loading") from None
-    for default in _default_values(nodes):
-        for node in ast.walk(default):
-            if not isinstance(node, ast.Call):
-                continue
-            name = ast.unparse(node.func)
-            if name not in _CONSTRUCTORS:
-                raise needs_trust(
-                    f"a default value in {path} would call {name[:100]} while it is loaded"
-                )
-
-
-def _default_values(nodes: list[ast.AST]) -> Iterator[ast.expr]:
-    """The defaults of parameters and of class attributes, which the compiler evaluates."""
-    for node in nodes:
-        if isinstance(node, ast.arguments):
-            yield from node.defaults
-            yield from filter(None, node.kw_defaults)
-    for node in nodes:
-        if isinstance(node, ast.ClassDef):
-            for statement in node.body:
-                if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
-                    yield statement.value

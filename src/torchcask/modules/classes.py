@@ -10,6 +10,7 @@ from torch import nn
 from torchcask.errors import UnsupportedError
 from torchcask.modules.builtins import BUILTINS, equals
 from torchcask.modules.codegen import generate
+from torchcask.modules.generated import GeneratedModule
 from torchcask.modules.layers import layer_class
 from torchcask.modules.library import Library
 from torchcask.modules.misses import ModuleMiss
@@ -53,7 +54,7 @@ class Blueprint:
         return Blueprint, (self.stored, self.library)
 
 
-class StoredModule(nn.Module):
+class StoredModule(GeneratedModule):
     """The base of the classes that stand for the model's own, and have their names."""
 
     _torchcask: ClassVar[Blueprint]
@@ -89,28 +90,6 @@ class StoredModule(nn.Module):
             )
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._torchcask_check(name, value)
-        super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        self._torchcask_check(name, object())
-        super().__delattr__(name)
-
-    def add_module(self, name: str, module: nn.Module | None) -> None:
-        self._torchcask_check(name, module)
-        super().add_module(name, module)
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        self._torchcask_check(name, param)
-        super().register_parameter(name, param)
-
-    def register_buffer(
-        self, name: str, tensor: torch.Tensor | None, persistent: bool = True
-    ) -> None:
-        self._torchcask_check(name, tensor)
-        super().register_buffer(name, tensor, persistent)
-
     def _torchcask_check(self, name: str, value: object) -> None:
         if name in self._torchcask.baked and not equals(value, vars(self).get(name, _UNSET)):
             raise UnsupportedError(
@@ -119,17 +98,10 @@ class StoredModule(nn.Module):
                 "and save that."
             )
 
-    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
-        return _blank, (self._torchcask,), self.__getstate__()  # type: ignore[no-untyped-call]
-
 
 def _alias(name: str, path: str) -> property:
     check_name(f"{path}.{name}", "attribute")
     return property(lambda module: BUILTINS[MEMBER](module.get_submodule(path), name))
-
-
-def _blank(blueprint: Blueprint) -> nn.Module:
-    return object.__new__(blueprint.cls)
 
 
 def _without_code(self: nn.Module, *args: Any, **kwargs: Any) -> NoReturn:

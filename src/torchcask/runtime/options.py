@@ -20,6 +20,7 @@ class LoadOptions:
         dtype: torch.dtype | None = None,
         mmap: bool = False,
         restore_shapes: bool = False,
+        jit: bool = True,
         allow: Iterable[str] = (),
         expected_opset_version: Mapping[str, int] | None = None,
     ) -> None:
@@ -29,6 +30,7 @@ class LoadOptions:
         self.dtype = dtype
         self.mmap = mmap
         self.restore_shapes = restore_shapes
+        self.jit = jit
         self.policy = Policy(allow)
         self.expected_opset_version = expected_opset_version
 

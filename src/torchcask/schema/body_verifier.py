@@ -12,6 +12,7 @@ from torchcask.limits import MAX_PATH_DEPTH, check_limit
 from torchcask.schema.arguments import Argument, List, Text
 from torchcask.schema.program import Operator
 from torchcask.schema.script import (
+    PACKED_CLASSES,
     SUBGRAPH_CALLS,
     Block,
     Field,
@@ -110,7 +111,7 @@ class _Checker:
         field = self._named_field(statement)
         if field is None or not _has(statement, inputs=1, outputs=1):
             return False
-        if self._only_output_type(statement).kind in ("Class", "Module"):
+        if self._only_output_type(statement).kind in ("Class", "Module", "Packed"):
             # The interpreter finds an object's slots by the type that the graph declares for it.
             return statement.outputs[0] == field.type
         return True
@@ -132,6 +133,9 @@ class _Checker:
         name = _attribute(statement, "name")
         if len(statement.outputs) != 1 or type(name) is not Text:
             return False
+        receiver = self._first_input_type(statement)
+        if receiver.kind == "Packed":
+            return name.text in PACKED_CLASSES[receiver.name].methods and len(statement.inputs) == 1
         method = self._record_call(statement, name.text)
         return method is not None and len(statement.inputs) == 1 + len(method.parameters)
 

@@ -249,6 +249,10 @@ class Convention(Section, frozen=True):
     input_ports: tuple[Port, ...] = ()
     output_ports: tuple[Port, ...] = ()
 
+    def input_paths(self) -> list[str]:
+        """How each of the flat inputs is reached from the call's arguments."""
+        return [path for name, tree in self.parameters() for path in tree.leaf_paths(name)]
+
     def parameters(self) -> list[tuple[str, Tree]]:
         """Each argument's name and structure: the positional ones, then the keyword ones."""
         positional, keywords = self.inputs.children

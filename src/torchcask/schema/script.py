@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from torchcask.schema.arguments import Argument, Device, Row, Section, leaves
+from torchcask.schema.arguments import Argument, Device, Global, Row, Section, leaves
 from torchcask.schema.program import Operator
 
 # fmt: off
@@ -16,15 +16,43 @@ Kind = Literal[
     "Tensor", "int", "float", "complex", "number", "bool", "str", "None", "Any", "Device",
     "Generator", "Stream", "List", "Dict", "Optional", "Union", "Tuple", "Future", "NamedTuple",
     "Enum", "Class", "Module", "Interface", "ModuleInterface", "Await", "QScheme", "AnyList",
-    "AnyTuple", "AnyEnum", "AnyClass",
+    "AnyTuple", "AnyEnum", "AnyClass", "Packed",
 ]
 # fmt: on
 # The kinds of type that are declared with a name.
-NAMED = ("NamedTuple", "Enum", "Class", "Module", "Interface", "ModuleInterface")
+NAMED = ("NamedTuple", "Enum", "Class", "Module", "Interface", "ModuleInterface", "Packed")
 # The statements whose one block is a graph of its own, which sees no value from outside.
 SUBGRAPH_CALLS = ("prim::fork", "prim::awaitable")
 _MAX_REFERENCE_DIGITS = 9
 _MAX_SPELLED_WORDS = 400
+
+
+class PackedClass(NamedTuple):
+    """One of torch's native classes for the weights of a quantized layer."""
+
+    values: tuple[str, ...]  # what an object is stored as, and packed from again
+    methods: tuple[str, ...]  # those that a graph may call. None takes an argument.
+
+
+_CONVOLUTION_VALUES = (
+    "weight", "bias", "stride", "padding", "output_padding", "dilation", "groups", "transpose",
+)  # fmt: skip
+_CONVOLUTION = PackedClass(_CONVOLUTION_VALUES, (*_CONVOLUTION_VALUES, "unpack"))
+NATIVE_PREFIX = "__torch__.torch.classes."
+# The types of the kind `Packed`, by name.
+PACKED_CLASSES = {
+    f"{NATIVE_PREFIX}quantized.LinearPackedParamsBase": PackedClass(
+        ("weight", "bias"), ("bias", "unpack")
+    ),
+    f"{NATIVE_PREFIX}quantized.Conv2dPackedParamsBase": _CONVOLUTION,
+    f"{NATIVE_PREFIX}quantized.Conv3dPackedParamsBase": _CONVOLUTION,
+    f"{NATIVE_PREFIX}quantized.EmbeddingPackedParamsBase": PackedClass(
+        ("weight",), ("bit_rate", "unpack", "version")
+    ),
+    f"{NATIVE_PREFIX}rnn.CellParamsBase": PackedClass(
+        ("input", "hidden", "input_bias", "hidden_bias", "reduce_range"), ()
+    ),
+}
 
 
 class Reference(NamedTuple):
@@ -128,12 +156,28 @@ class ScriptType(Section, frozen=True):
     constants: dict[str, Argument] = {}  # of a module; an enum's members
     methods: tuple[Method, ...] = ()
 
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
+    def python_name(self) -> Global:
+        """The class that the type was scripted from. torch leaves `__main__` out of names."""
+        module = self.name.removeprefix("__torch__").rpartition(".")[0]
+        return Global(module.removeprefix(".") or "__main__", self.short_name)
+
+    def value_names(self) -> tuple[str, ...]:
+        """The names of the values that an object of this type has."""
+        if self.kind == "Packed":
+            return PACKED_CLASSES[self.name].values
+        return tuple(field.name for field in self.fields)
+
 
 class Object(Row, frozen=True):
-    """A module, or an instance of a scripted class."""
+    """A module, an instance of a scripted class, or the packed weights of a quantized layer."""
 
     type: int
-    values: tuple[Argument, ...]  # one for each field. Objects among them are earlier ones.
+    values: tuple[Argument, ...]  # by the type's `value_names`. Objects here are earlier ones.
 
 
 class MethodBody(NamedTuple):
@@ -158,6 +202,14 @@ class Script(Section, frozen=True):
 
     def is_submodule(self, field: Field) -> bool:
         return self.types[field.type].kind in ("Module", "ModuleInterface")
+
+    def submodules(self, row: int) -> Iterator[tuple[str, int]]:
+        """The name and the row of each submodule of an object."""
+        each = self.objects[row]
+        for field, value in zip(self.types[each.type].fields, each.values, strict=False):
+            reference = parse_reference(value) if self.is_submodule(field) else None
+            if reference:
+                yield field.name, reference.number
 
     def bodies(self) -> Iterator[MethodBody]:
         for owner in self.types:
@@ -193,7 +245,7 @@ class Script(Section, frozen=True):
     def _words(self, index: int) -> Iterator[str]:
         stored = self.types[index]
         if stored.kind in NAMED:
-            yield stored.name.rpartition(".")[2]
+            yield stored.short_name
             return
         yield stored.kind
         if not stored.items:

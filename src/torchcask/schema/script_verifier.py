@@ -6,11 +6,13 @@ from collections.abc import Container
 from torchcask import limits
 from torchcask.errors import InvalidError, placed
 from torchcask.limits import check_limit
-from torchcask.schema.arguments import List
+from torchcask.schema.arguments import Argument, List
 from torchcask.schema.body_verifier import MethodKey, verify_body
 from torchcask.schema.manifest import Entry, Manifest
 from torchcask.schema.script import (
     NAMED,
+    PACKED_CLASSES,
+    Field,
     ItemShapes,
     Method,
     Script,
@@ -33,9 +35,9 @@ _ITEM_COUNTS = {"List": 1, "Optional": 1, "Future": 1, "Await": 1, "Enum": 1, "D
 
 
 class _References(Container[str]):
-    """The valid references: to so many tensors and objects, and to the members of any enum."""
+    """The valid references: to so many tensors, to these objects, and to any enum's members."""
 
-    def __init__(self, script: Script, tensors: int, objects: int) -> None:
+    def __init__(self, script: Script, tensors: int, objects: Container[int]) -> None:
         self._types = script.types
         self._tensors = tensors
         self._objects = objects
@@ -47,7 +49,7 @@ class _References(Container[str]):
         if reference.kind == "tensor":
             return reference.number < self._tensors
         if reference.kind == "object":
-            return reference.number < self._objects
+            return reference.number in self._objects
         if reference.number >= len(self._types):
             return False
         enum = self._types[reference.number]
@@ -59,7 +61,10 @@ def verify_script(script: Script, _: Entry, manifest: Manifest) -> None:
     verify_operators(script.operators)
     _verify_types(script)
     _verify_objects(script, tensors)
-    references = _References(script, tensors, objects=0)
+    # Freezing makes constants of packed weights.
+    kinds = (script.types[each.type].kind for each in script.objects)
+    packed = {row for row, kind in enumerate(kinds) if kind == "Packed"}
+    references = _References(script, tensors, objects=packed)
     calls: dict[MethodKey, set[MethodKey]] = {}
     for index, stored in enumerate(script.types):
         verify_argument(List(tuple(stored.constants.values())), references)
@@ -77,9 +82,13 @@ def _verify_objects(script: Script, tensors: int) -> None:
     for index, each in enumerate(script.objects):
         verify_index(each.type, script.types, "type")
         stored = script.types[each.type]
-        fits = stored.kind in ("Class", "Module") and len(stored.fields) == len(each.values)
+        has_objects = stored.kind in ("Class", "Module", "Packed")
+        fits = has_objects and len(stored.value_names()) == len(each.values)
         require(fits, "an object does not fit its type")
-        verify_argument(List(each.values), _References(script, tensors, objects=index))
+        verify_argument(List(each.values), _References(script, tensors, objects=range(index)))
+        if stored.kind == "Module":
+            for field, value in zip(stored.fields, each.values, strict=True):
+                require(_suits_module(script, field, value), f"{field.name!r} is of another kind")
         tree_size = 1
         for value in each.values:
             reference = parse_reference(value)
@@ -88,6 +97,18 @@ def _verify_objects(script: Script, tensors: int) -> None:
         check_limit("the number of submodules", tree_size, limits.MAX_SUBMODULES)
         tree_sizes.append(tree_size)
     require(script.root.kind == "Module", "its last object is not a module")
+
+
+def _suits_module(script: Script, field: Field, value: Argument) -> bool:
+    """Whether a submodule is a module, and a parameter or buffer is a tensor or None."""
+    if script.is_submodule(field):
+        reference = parse_reference(value)
+        if reference is None or reference.kind != "object" or field.role != "attribute":
+            return False
+        return script.types[script.objects[reference.number].type].kind == "Module"
+    if field.role == "attribute" or value is None:
+        return True
+    return isinstance(value, str) and value.startswith("tensor:")
 
 
 def _verify_call_graph(calls: dict[MethodKey, set[MethodKey]]) -> None:
@@ -119,7 +140,9 @@ def _verify_types(script: Script) -> None:
         check_limit("the size of a type", size, limits.MAX_TYPE_SIZE)
         depths.append(depth)
         sizes.append(size)
-        if stored.kind in NAMED:
+        if stored.kind == "Packed":
+            require(stored.name in PACKED_CLASSES, "a native class is not one of packed weights")
+        if stored.kind in NAMED and stored.kind != "Packed":
             _verify_names(stored)
         else:
             require(not (stored.fields or stored.methods), f"a {stored.kind} has members")

@@ -8,22 +8,20 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from torchcask.errors import InvalidError
-from torchcask.operators.drift import departs_from_default
 from torchcask.operators.linking import Linker
 from torchcask.operators.policy import Policy
 from torchcask.operators.twins import checked_twin
+from torchcask.runtime.script_facts import given_parameters
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
 from torchcask.schema.program import Operator
 from torchcask.schema.script import SUBGRAPH_CALLS, Block, Script, Statement
-from torchcask.schema.signatures import Signature, parse_signature
+from torchcask.schema.signatures import parse_signature
 from torchcask.script.native import JitBlock, JitGraph, JitNode, JitSchema, JitType, JitValue
-from torchcask.script.probes import C
+from torchcask.script.probes import WAS_CONSTANT, C
 from torchcask.script.shapes import ShapeDecoder
 from torchcask.script.types import items_of
 
-# Stands for a value that is not a constant. A bare string equals no parameter's default.
-_NOT_CONSTANT = "unknown"
 # The method of a node that sets an attribute of each Python type.
 _SETTERS = {bool: "i_", int: "i_", float: "f_", complex: "c_", str: "s_", torch.device: "s_"}
 
@@ -46,7 +44,7 @@ def link_script(script: Script, policy: Policy) -> list[Target]:
             policy.check(stored)
             targets.append(Target(kind, stored.schema))
             continue
-        link = linker.link(stored, functools.partial(_given_parameters, script, index))
+        link = linker.link(stored, functools.partial(given_parameters, script, index))
         if not isinstance(link.op, torch._ops.OpOverload):
             raise InvalidError(f"TorchScript cannot call {stored.name}")
         schema = link.op._schema
@@ -62,28 +60,6 @@ def _is_unchanged_builtin(stored: Operator, kind: str) -> bool:
         return stored.namespace == "prim"
     # TorchScript has overloads that `torch.ops` does not show, such as those on lists.
     return stored.schema in map(str, C._jit_get_schemas_for_operator(kind))
-
-
-def _given_parameters(script: Script, operator: int, signature: Signature) -> set[str]:
-    """The parameters that some call sets to anything but a constant that is their default."""
-    given: set[str] = set()
-
-    def visit(block: Block, constants: list[Argument]) -> None:
-        """`constants` has an entry for each value that has been defined."""
-        constants += [_NOT_CONSTANT] * len(block.inputs)
-        for statement in block.statements:
-            if statement.operator == operator:
-                for parameter, number in zip(signature.parameters, statement.inputs, strict=False):
-                    if departs_from_default(parameter, constants[number]):
-                        given.add(parameter.name)
-            result = (statement.attributes or {}).get("value", _NOT_CONSTANT)
-            constants += [result] * len(statement.outputs)
-            for inner in statement.blocks:
-                visit(inner, constants)
-
-    for each in script.bodies():
-        visit(each.body, [])
-    return given
 
 
 class BodyDecoder:
@@ -223,7 +199,7 @@ def _insert_constant(graph: JitGraph, end: JitNode, value: Any, jit_type: JitTyp
     if kind == "OptionalType" and value is not None:
         return _insert_constant(graph, end, value, items_of(jit_type)[0])
     if kind in ("ListType", "TupleType", "DictType"):
-        node = _container_node(graph, end, value, jit_type)
+        node = _container_node(graph, end, value, jit_type).i_(WAS_CONSTANT, 1)
     else:
         node = graph.create("prim::Constant")
         if isinstance(value, torch.Tensor):

@@ -15,12 +15,12 @@ from typing import Any, ClassVar, cast
 import torch
 
 from torchcask.errors import InvalidError
-from torchcask.schema.arguments import Argument, Global
+from torchcask.schema.arguments import Argument
 from torchcask.schema.script import Method, Parameter, Script, ScriptType
 from torchcask.script.native import CompilationUnit, ConcreteType, JitType, SyntaxTree
 from torchcask.script.probes import C
 from torchcask.values.arguments import decode_argument
-from torchcask.values.classes import find_class, stand_in_tuple
+from torchcask.values.classes import find_enum, stand_in_tuple
 
 # The kinds of type that have one instance.
 _SIMPLE = {
@@ -292,7 +292,7 @@ class TypeDecoder:
             "__annotations__": annotations,
             "_field_defaults": {},
         }
-        base = stand_in_tuple(_python_name(stored), tuple(field.name for field in stored.fields))
+        base = stand_in_tuple(stored.python_name, tuple(field.name for field in stored.fields))
         cls = type("NamedTuple", (base,), members)
         return C._resolve_type_from_object(cls, _NOWHERE, lambda _: None)
 
@@ -305,12 +305,12 @@ class TypeDecoder:
         self._enums[index] = stand_in
         _STATE._script_classes[stand_in] = jit_type
         _STATE._name_to_pyclass[name] = stand_in
-        original = find_class(_python_name(stored), enum.Enum)
-        if original is not None and {each.name: each.value for each in original} == members:
-            self._public_enums[name] = original
-        else:
-            self._public_enums[name] = stand_in
+        self._public_enums[name] = find_enum(stored.python_name, members) or stand_in
         return jit_type
+
+    def _packed(self, _: int, stored: ScriptType) -> JitType:
+        """The verifier has checked the name against the format's own table."""
+        return C.parse_schema(f"f({stored.name} packed) -> ()").arguments[0].type
 
 
 _MAKERS: dict[str, Callable[[TypeDecoder, int, ScriptType], JitType]] = {
@@ -320,6 +320,7 @@ _MAKERS: dict[str, Callable[[TypeDecoder, int, ScriptType], JitType]] = {
     "ModuleInterface": TypeDecoder._interface,
     "NamedTuple": TypeDecoder._named_tuple,
     "Enum": TypeDecoder._enum,
+    "Packed": TypeDecoder._packed,
 }
 
 
@@ -344,9 +345,3 @@ def _unique_name(stored: ScriptType) -> str:
     """The type's name, mangled as torch does it, so that no other type in the process has it."""
     prefix, _, name = stored.name.rpartition(".")
     return f"{prefix}.___torch_mangle_{next(_MANGLE_NUMBERS)}.{name}"
-
-
-def _python_name(stored: ScriptType) -> Global:
-    """The Python class that the type was scripted from. torch leaves `__main__` out of names."""
-    module, _, name = stored.name.removeprefix("__torch__").rpartition(".")
-    return Global(module.removeprefix(".") or "__main__", name)

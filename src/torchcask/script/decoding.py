@@ -7,55 +7,64 @@ from typing import Any, cast
 import torch
 
 from torchcask.archive.store import Store
-from torchcask.errors import CaskError, InvalidError, UnsupportedError, placed
+from torchcask.errors import CaskError, InvalidError, placed
+from torchcask.operators.policy import Policy
 from torchcask.runtime.options import LoadOptions
+from torchcask.runtime.script_facts import has_all_constants
+from torchcask.runtime.script_restrictions import RESTRICTIONS, Restrictions, restrictions_of
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
-from torchcask.schema.script import Reference, Script, Shapes, parse_reference
+from torchcask.schema.program import Operator
+from torchcask.schema.script import (
+    Block,
+    Method,
+    Object,
+    Parameter,
+    Reference,
+    Script,
+    ScriptType,
+    Shapes,
+    Statement,
+    parse_reference,
+)
+from torchcask.schema.script_sharing import first_of_each_kind
 from torchcask.script.bodies import BodyDecoder, Target, link_script
 from torchcask.script.classes import TypeDecoder
-from torchcask.script.module import adopt, keep_on_meta
+from torchcask.script.module import adopt
 from torchcask.script.probes import C
 from torchcask.script.shapes import ShapeDecoder
-from torchcask.script.sharing import first_of_each_kind
 from torchcask.tensors.loading import loading_tensors
+from torchcask.tensors.packed import pack
 from torchcask.values.arguments import decode_argument
-from torchcask.values.names import check_name
 
 
-def load_script(store: Store, options: LoadOptions) -> torch.nn.Module:
-    if not torch.jit._state._enabled:
-        raise UnsupportedError("it holds TorchScript, which PYTORCH_JIT=0 turns off. Unset that.")
+def load_script_module(store: Store, script: Script, options: LoadOptions) -> torch.nn.Module:
     manifest = store.manifest
-    name = store.first_program()
-    script = cast("Script", store.program(name))
-    options.expect([script])
     targets = link_script(script, options.policy)
-    _check_names(script)
-    shapes = cast("Shapes", store.details(name)) if options.restore_shapes else None
+    shapes = (
+        cast("Shapes", store.details(store.first_program())) if options.restore_shapes else None
+    )
     placement = options.placement(manifest, [script])
     rows = range(len(manifest.tensors))
     with contextlib.closing(_Builder(script, targets, shapes, placement.changes or {})) as builder:
         with loading_tensors(store, rows, placement) as builder.tensors:
-            # Sparse and quantized tensors are there only after the block, and a graph may hold one.
-            has_all_tensors = len(builder.tensors) == len(rows)
-            if has_all_tensors:
+            can_start = has_all_constants(script, manifest, builder.tensors)
+            if can_start:
                 builder.declare()
-        if not has_all_tensors:
+        if not can_start:
             builder.declare()
         module = builder.instantiate()
-    has_constants = any(weight.is_constant for weight in manifest.weights)
-    if options.device == "meta" and (script.devices() or has_constants):
-        keep_on_meta(module)
-    return module if options.dtype is None else module.to(options.dtype)
+        _restrict(module, script, restrictions_of(script, manifest, builder.tensors, options))
+    return module
 
 
-def _check_names(script: Script) -> None:
-    """Of the weights and submodules, which become attributes of an `nn.Module`."""
-    for stored in script.types:
-        for field in stored.fields if stored.kind == "Module" else ():
-            if script.is_submodule(field) or field.role != "attribute":
-                check_name(field.name, "attribute")
+def _restrict(root: torch.nn.Module, script: Script, restrictions: list[Restrictions]) -> None:
+    pending = [(root, len(script.objects) - 1)]
+    while pending:
+        module, row = pending.pop()
+        vars(module)[RESTRICTIONS] = restrictions[row]
+        for name, child in script.submodules(row):
+            pending.append((getattr(module, name), child))
 
 
 @contextlib.contextmanager
@@ -86,7 +95,7 @@ class _Builder:
         self._first = first_of_each_kind(script, self._shape_rows)
         self._decoder = TypeDecoder(script, self._first, self._value)
         self._types: list[Any] = []
-        self._objects: list[Any] = []
+        self._objects: dict[int, Any] = {}
         self.tensors: dict[int, torch.Tensor] = {}
 
     def close(self) -> None:
@@ -118,6 +127,10 @@ class _Builder:
     def declare(self) -> None:
         """Makes the types, and gives their methods their bodies before anything can call them."""
         script = self._script
+        for row, each in enumerate(script.objects):
+            stored = script.types[each.type]
+            if stored.kind == "Packed":  # These come first, as a graph may hold one.
+                self._objects[row] = pack(stored.name, list(map(self._value, each.values)))
         self._types = self._decoder.declare_all()
         shapes = ShapeDecoder(self._shapes, self._devices) if self._shapes else None
         bodies = BodyDecoder(script.operators, self._targets, self._types, self._value, shapes)
@@ -132,9 +145,11 @@ class _Builder:
 
     @_torchs_refusals()
     def instantiate(self) -> torch.nn.Module:
-        for each in self._script.objects:
+        for row, each in enumerate(self._script.objects):
             stored = self._script.types[each.type]
             jit_type = self._types[each.type]
+            if stored.kind == "Packed":
+                continue
             if stored.kind == "Module":
                 with self._decoder.instantiating():
                     made = C._create_module_with_type(jit_type)
@@ -142,6 +157,22 @@ class _Builder:
                 made = C._create_object_with_type(jit_type)
             for field, value in zip(stored.fields, each.values, strict=True):
                 made.setattr(field.name, self._value(value))
-            self._objects.append(made)
+            self._objects[row] = made
         self._decoder.finish()
-        return adopt(torch.jit._recursive.wrap_cpp_module(self._objects[-1]))
+        return adopt(torch.jit._recursive.wrap_cpp_module(made))
+
+
+def build_trivial_module() -> None:
+    """Raises if this torch lacks a part of the JIT that a load uses."""
+    body = Block(inputs=(1, 0), statements=(Statement(0, (1,), (0,)),), outputs=(2,))
+    method = Method("forward", (Parameter("x", 0),), 0, body)
+    script = Script(
+        opset_version={},
+        torch_version="",
+        operators=(Operator("aten::relu", "aten::relu(Tensor self) -> Tensor"),),
+        types=(ScriptType("Tensor"), ScriptType("Module", name="__torch__.M", methods=(method,))),
+        objects=(Object(1, ()),),
+    )
+    with contextlib.closing(_Builder(script, link_script(script, Policy()), None, {})) as builder:
+        builder.declare()
+        builder.instantiate()

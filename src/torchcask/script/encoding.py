@@ -12,19 +12,19 @@ from torchcask.errors import CaskError, UnsupportedError, placed
 from torchcask.limits import MAX_PATH_DEPTH, check_limit
 from torchcask.operators.linking import opsets
 from torchcask.operators.substitutes import ORIGINALS
-from torchcask.operators.traits import addresses_storage
+from torchcask.runtime.script_table import ScriptTable
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
 from torchcask.schema.contents import Contents
 from torchcask.schema.manifest import Role
 from torchcask.schema.program import Operator
-from torchcask.schema.script import Block, Script, Shapes, Statement
+from torchcask.schema.script import Block, Object, Script, Shapes, Statement
 from torchcask.schema.table import Table
 from torchcask.script import probes
+from torchcask.script.probes import WAS_CONSTANT, C
 from torchcask.script.shapes import ShapeEncoder
 from torchcask.script.state import StateEncoder, source_location
 from torchcask.tensors.encoding import Home
-from torchcask.tensors.weights import WeightTable
 
 _KEPT_CALL = "prim::KeptCallMethod"
 
@@ -34,34 +34,28 @@ def encode_script(
     opset_version: Mapping[str, int] | None,
     find_homes: Callable[[list[tuple[str, Role, torch.Tensor]]], Home] | None = None,
 ) -> Contents:
-    """`find_homes` is given the weights of a module from a file, and knows their saved devices."""
-    table = WeightTable(())
-    state = StateEncoder(module._c, table.tensors)
-    state.module(module, module._c, "")
+    """Encodes a module, or a function as the `forward` of one.
+
+    `find_homes` is given the weights of a module from a file, and knows their saved devices.
+    """
+    table = ScriptTable()
+    is_function = isinstance(module, C.ScriptFunction)
+    state = StateEncoder(module if is_function else module._c, table)
     bodies = _Bodies(state)
+    if is_function:
+        root = Object(bodies.encode_function(module), ())
+    else:
+        state.module(module, module._c, "")
+        root = table.objects.pop()  # The graphs may add objects, and the root must be the last.
     shapes = bodies.encode_methods()
     script = Script(
         opset_version=opsets(opset_version),
         torch_version=compat.TORCH_VERSION,
         operators=tuple(bodies.operators.rows),
         types=tuple(state.types.rows),
-        objects=tuple(state.objects),
+        objects=(*table.objects, root),
     )
-    rows = table.add_program("forward", "script", state.weights)
-    contents = table.finish(find_homes(state.weights) if find_homes else None)
-    trimmed = [name for name, row in rows.items() if not table.tensors.is_intact(row)]
-    if trimmed:
-        _refuse_addressing(script, trimmed[0])
-    return replace(contents, programs=[script], details=[shapes])
-
-
-def _refuse_addressing(script: Script, trimmed: str) -> None:
-    """Values flow through attributes and calls here, so any such operator may meet any weight."""
-    for operator in filter(addresses_storage, script.operators):
-        raise UnsupportedError(
-            f"{operator.name} could address the storage of weight {trimmed!r}, of which only the "
-            "bytes that weights see are stored. Clone that weight."
-        )
+    return table.finish(script, shapes, find_homes(table.weights) if find_homes else None)
 
 
 class _Bodies:
@@ -71,11 +65,25 @@ class _Bodies:
         self._shapes = ShapeEncoder()
         self._substitutes = {op.name(): stored for op, stored in ORIGINALS.items()}
         self._rows: list[int | None] = []
+        self._shape_rows: dict[
+            int, list[tuple[int | None, ...]]
+        ] = {}  # of each method, by its type
+
+    def encode_function(self, function: Any) -> int:
+        """Returns the row of a module type whose `forward` is the function."""
+        types = self._state.types
+        index = types.function_holder(function.name)
+        signature = types.method(function.schema, has_self=False)
+        with placed(f"function {function.name}"):
+            body = self._encode(function.graph, index, has_self=False)
+        method = replace(signature, name="forward", body=body)
+        types.rows[index] = replace(types.rows[index], methods=(method,))
+        return index
 
     def encode_methods(self) -> Shapes:
         """Gives every type its methods, and returns the shapes of their values."""
         types = self._state.types
-        shape_rows: dict[int, list[tuple[int | None, ...]]] = {}  # of each method, by its type
+        shape_rows = self._shape_rows
         # The list grows meanwhile, as the bodies turn up more classes.
         for index, instance in types.pending:
             owner = types.rows[index].name.removeprefix("__torch__.")
@@ -88,19 +96,19 @@ class _Bodies:
                     continue
                 signature = types.method(method.schema)
                 with placed(f"method {owner}.{name}"):
-                    body, rows = self._encode(method.graph)
+                    body = self._encode(method.graph, index)
                 methods.append(replace(signature, body=body))
-                shape_rows.setdefault(index, []).append(rows)
             types.rows[index] = replace(types.rows[index], methods=tuple(methods))
         in_order = (rows for index in sorted(shape_rows) for rows in shape_rows[index])
         return Shapes(tuple(self._shapes.table.rows), tuple(in_order))
 
-    def _encode(self, graph: Any) -> tuple[Block, tuple[int | None, ...]]:
-        """A method's body, and the shapes of its values."""
-        self._rows = []
+    def _encode(self, graph: Any, owner: int, has_self: bool = True) -> Block:
+        """The body of a method of the type `owner`. The shapes of its values are noted."""
+        self._rows = [] if has_self else [None]
         body = self._block(_without_function_calls(graph), {})
         has_shapes = any(row is not None for row in self._rows)
-        return body, tuple(self._rows) if has_shapes else ()
+        self._shape_rows.setdefault(owner, []).append(tuple(self._rows) if has_shapes else ())
+        return body if has_self else replace(body, inputs=(owner, *body.inputs))
 
     def _define(self, values: Any, numbers: dict[int, int]) -> tuple[int, ...]:
         types = []
@@ -118,6 +126,8 @@ class _Bodies:
             is_unused = node.kind() == "prim::Constant" and not node.hasUses()
             if is_unused and node.output().type().kind() == "FunctionType":
                 continue  # Its calls were inlined.
+            if _is_part_of_constant(node):
+                continue
             try:
                 statements.append(self._statement(node, numbers))
             except CaskError:
@@ -130,6 +140,10 @@ class _Bodies:
 
     def _statement(self, node: Any, numbers: dict[int, int]) -> Statement:
         kind = node.kind().replace(_KEPT_CALL, "prim::CallMethod")
+        if node.hasAttribute(WAS_CONSTANT):
+            outputs = self._define(node.outputs(), numbers)
+            operator = self.operators.add(Operator("prim::Constant"))
+            return Statement(operator, (), outputs, {"value": self._constant(node)})
         if kind in ("prim::PythonOp", "prim::IgnoredPythonOp"):
             function = node.pyname() if kind == "prim::PythonOp" else ""
             raise UnsupportedError(
@@ -177,6 +191,14 @@ class _Bodies:
             f"{node.kind()} has the attribute {name!r}, which only an optimizer adds. Save the "
             "module from before it was optimized."
         )
+
+
+def _is_part_of_constant(node: Any) -> bool:
+    """Whether its result goes only into a container that a load has built for a constant."""
+    if node.kind() != "prim::Constant" and not node.hasAttribute(WAS_CONSTANT):
+        return False
+    uses = node.output().uses()
+    return bool(uses) and all(use.user.hasAttribute(WAS_CONSTANT) for use in uses)
 
 
 def _defined_at(node: Any) -> str:

@@ -12,6 +12,8 @@ from torchcask.script.native import JitGraph, JitNode, JitType, JitValue, Native
 
 # torch's bindings, without their stubs, which lack much of TorchScript.
 C: Any = torch._C
+# The attribute of a node that builds what the file has as one constant.
+WAS_CONSTANT = "was_constant"
 
 
 class Probe(NamedTuple):
@@ -66,11 +68,12 @@ def of_module(module: NativeModule) -> Probe:
 
 
 def of_constant(node: JitNode) -> Probe:
-    jit_type = node.output().type()
+    """For a `prim::Constant`, or a node that builds a container of constants."""
 
     def build(graph: JitGraph, _: JitValue) -> JitValue:
-        copy = graph.insertNode(graph.create("prim::Constant"))
+        inputs = [of_constant(value.node()).build(graph, None) for value in node.inputs()]
+        copy = graph.insertNode(graph.create(node.kind(), inputs))
         copy.copyAttributes(node)
-        return copy.output().setType(jit_type)
+        return copy.output().setType(node.output().type())
 
-    return Probe(type=jit_type, owner=None, build=build)
+    return Probe(type=node.output().type(), owner=None, build=build)

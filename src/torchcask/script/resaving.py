@@ -12,7 +12,7 @@ from torchcask.script.encoding import encode_script
 from torchcask.script.module import LoadedScriptModule
 
 
-def encode_loaded_script(
+def encode_script_module(
     module: LoadedScriptModule, origin: Store, opset_version: Mapping[str, int] | None
 ) -> Contents:
     """Its attributes and submodules may have changed, so it is encoded like any other."""

@@ -10,15 +10,15 @@ from msgspec.structs import replace
 
 from torchcask.errors import UnsupportedError, placed
 from torchcask.limits import MAX_PATH_DEPTH, check_limit
+from torchcask.runtime.script_table import ScriptTable, item_path
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
-from torchcask.schema.manifest import Role
-from torchcask.schema.script import Field, Object, Reference
+from torchcask.schema.script import PACKED_CLASSES, Field, Reference
 from torchcask.script import probes
 from torchcask.script.native import ConcreteType, JitNode, JitType, ModuleWrapper, NativeModule
 from torchcask.script.probes import C, Probe
 from torchcask.script.types import TypeEncoder, items_of
-from torchcask.tensors.encoding import TensorTable
+from torchcask.tensors.packed import is_packed
 from torchcask.values.arguments import encode_argument, unstorable
 from torchcask.values.names import HOOK_TABLES, check_name
 
@@ -45,17 +45,13 @@ class StateEncoder:
 
     Attributes:
         types: The types that have been met.
-        objects: The modules and class instances, each after those that it holds.
-        weights: The name, role and tensor of each weight.
     """
 
-    def __init__(self, root: NativeModule, table: TensorTable) -> None:
+    def __init__(self, root: NativeModule, table: ScriptTable) -> None:
+        """`root` may also be a function, which holds only constants."""
         self.types = TypeEncoder(root, self.plain)
-        self.objects: list[Object] = []
-        self.weights: list[tuple[str, Role, torch.Tensor]] = []
         self._table = table
-        self._root_type = root._type()
-        self._named_rows: set[int] = set()  # the tensors that are among `weights`
+        self._root = root
         # By address: the reference to each object, and the attribute path of each list and dict.
         self._seen: dict[int, str] = {}
 
@@ -69,7 +65,7 @@ class StateEncoder:
         """
         check_limit("the depth of a submodule", path.count("."), MAX_PATH_DEPTH)
         this = probes.of_module(module)
-        address = this.address(self._root_type)
+        address = this.address(self._root._type())
         if address in self._seen:
             return self._seen[address]
         _refuse_hooks(wrapper, module, path)
@@ -100,7 +96,7 @@ class StateEncoder:
         if slot.role != "attribute":
             tensor = module.getattr(slot.name)
             if tensor is not None:
-                return self.tensor(tensor, path, slot.role)
+                return self._table.tensor(tensor, path, slot.role)
         return self.value(this.then("prim::GetAttr", slot.type, name=slot.name), path)
 
     def _mark_module_interface(self, index: int) -> None:
@@ -108,27 +104,17 @@ class StateEncoder:
         self.types.rows[index] = replace(self.types.rows[index], kind="ModuleInterface")
 
     def _add_object(self, address: int, type_index: int, values: list[Argument]) -> str:
-        reference = str(Reference("object", len(self.objects)))
-        self._seen[address] = reference
-        self.objects.append(Object(type_index, tuple(values)))
-        return reference
-
-    def tensor(self, tensor: torch.Tensor, path: str | None, role: Role = "constant") -> str:
-        """Adds a tensor to the table, and returns the reference to it."""
-        name = path or f"_embedded.{len(self.weights)}"
-        row = self._table.add(tensor, f"weight {name!r}")
-        # A parameter or buffer is listed under each of its names, and a constant only once.
-        if role != "constant" or row not in self._named_rows:
-            self.weights.append((name, role if path else "embedded", tensor))
-            self._named_rows.add(row)
-        return str(Reference("tensor", row))
+        self._seen[address] = self._table.add_object(type_index, values)
+        return self._seen[address]
 
     def plain(self, value: Any, path: str | None = None) -> Argument:
         """Encodes a value that Python already holds."""
 
         def encode_other(item: Any) -> Argument:
             if isinstance(item, torch.Tensor):
-                return self.tensor(item, path)
+                return self._table.tensor(item, path)
+            if isinstance(item, torch.ScriptObject) and is_packed(item):
+                return self._table.packed(item, path, lambda each: self.types.encode(each._type()))
             if isinstance(item, tuple):  # a named tuple, whose type has the names
                 return self.plain(tuple(item), path)
             return unstorable(item)
@@ -157,7 +143,7 @@ class StateEncoder:
             if is_none:
                 return None
             return self.value(probe.then("prim::unchecked_cast", items[0]), path)
-        if kind == "ClassType":
+        if kind == "ClassType" and probe.type.annotation_str not in PACKED_CLASSES:
             return self._instance(probe, path)
         if kind in ("ListType", "DictType") and path:
             self._refuse_shared(probe, path)
@@ -172,7 +158,7 @@ class StateEncoder:
 
     def _refuse_shared(self, probe: Probe, path: str) -> None:
         """A list or dict under two paths would load as two, and a change would reach only one."""
-        first_path = self._seen.setdefault(probe.address(self._root_type), path)
+        first_path = self._seen.setdefault(probe.address(self._root._type()), path)
         if first_path != path:
             raise UnsupportedError(f"it is the same list or dict as {first_path!r}. Copy it.")
 
@@ -183,11 +169,7 @@ class StateEncoder:
         getter = "prim::TupleIndex" if kind == "TupleType" else "aten::__getitem__"
 
         def item(key: Any, item_type: JitType) -> Argument:
-            item_path = None
-            if path:
-                # In a weight's name, a dot would stand for a submodule.
-                item_path = f"{path}[{str(key).replace('.', '_')}]"
-            return self.value(probe.then(getter, item_type, key), item_path)
+            return self.value(probe.then(getter, item_type, key), item_path(path, key))
 
         if kind == "TupleType":
             return a.Tuple(tuple(item(index, each) for index, each in enumerate(types)))
@@ -206,7 +188,7 @@ class StateEncoder:
         type_index = self.types.encode(probe.type)
         if path is None:
             raise UnsupportedError("an object is frozen into the graph. Save the module unfrozen.")
-        address = probe.address(self._root_type)
+        address = probe.address(self._root._type())
         if address in self._seen:
             return self._seen[address]
         fields = self.types.rows[type_index].fields

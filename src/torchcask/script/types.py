@@ -9,7 +9,15 @@ from msgspec.structs import replace
 
 from torchcask.errors import UnsupportedError, placed
 from torchcask.schema.arguments import Argument
-from torchcask.schema.script import Field, Kind, Method, Parameter, ScriptType
+from torchcask.schema.script import (
+    NATIVE_PREFIX,
+    PACKED_CLASSES,
+    Field,
+    Kind,
+    Method,
+    Parameter,
+    ScriptType,
+)
 from torchcask.script.enums import Enums
 from torchcask.script.native import JitSchema, JitType, NativeModule, NativeObject
 from torchcask.values.arguments import encode_argument
@@ -104,11 +112,16 @@ class TypeEncoder:
             self.pending.append(PendingType(index, module))
         return index
 
-    def method(self, schema: JitSchema) -> Method:
+    def function_holder(self, name: str) -> int:
+        """Returns the row of a new module type without attributes, named after a function."""
+        own_name = name if name.isidentifier() else "function"
+        return self._add(ScriptType("Module", name=f"__torch__.{own_name}"))
+
+    def method(self, schema: JitSchema, has_self: bool = True) -> Method:
         """A method's signature, without `self` and without a body."""
         with placed(f"method {schema.name!r}"):
             parameters = []
-            for argument in schema.arguments[1:]:
+            for argument in schema.arguments[has_self:]:
                 type_index = self.encode(argument.type)
                 default = None
                 if argument.has_default_value():
@@ -166,7 +179,9 @@ class TypeEncoder:
 
     def _class(self, jit_type: JitType) -> int:
         class_name = jit_type.annotation_str
-        if class_name.startswith("__torch__.torch.classes."):
+        if class_name in PACKED_CLASSES:
+            return self._add_named(jit_type, ScriptType("Packed"))
+        if class_name.startswith(NATIVE_PREFIX):
             raise UnsupportedError(
                 f"{class_name.removeprefix('__torch__.')} is a native class, "
                 "whose state is opaque. Keep that state in tensors."

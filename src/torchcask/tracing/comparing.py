@@ -13,21 +13,24 @@ _TOLERANCE = 1e-3
 _TOLERANCE_OF_16_BITS = 0.1
 
 
-def difference(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:
+def difference(
+    found: Mapping[str, Any], expected: Mapping[str, Any], leeway: float = 1.0
+) -> str | None:
+    """`leeway` scales the tolerance."""
     for name in found.keys() ^ expected.keys():
         return f"{name} is {'missing' if name in expected else 'not in the original'}"
     for name, value in expected.items():
-        fault = _difference(found[name], value)
+        fault = _difference(found[name], value, leeway)
         if fault:
             return f"{name} {fault}"
     return None
 
 
-def _difference(found: Any, expected: Any) -> str | None:
+def _difference(found: Any, expected: Any, leeway: float) -> str | None:
     if isinstance(expected, torch.nn.Module):
         return None
     if isinstance(expected, float) and isinstance(found, float):
-        return _difference(*(torch.tensor(each, dtype=torch.float64) for each in (found, expected)))
+        found, expected = torch.tensor([found, expected], dtype=torch.float64)
     if not isinstance(expected, torch.Tensor):
         return None if equals(found, expected) else f"is {found!r:.80}, and not {expected!r:.80}"
     if not isinstance(found, torch.Tensor):
@@ -39,7 +42,7 @@ def _difference(found: Any, expected: Any) -> str | None:
         return None
     if not (expected.is_floating_point() or expected.is_complex()):
         return "has other values"
-    tolerance = _TOLERANCE if expected.element_size() > 2 else _TOLERANCE_OF_16_BITS
+    tolerance = leeway * (_TOLERANCE if expected.element_size() > 2 else _TOLERANCE_OF_16_BITS)
     wide = torch.promote_types(expected.dtype, torch.float32)
     found, expected = found.to(wide), expected.to(wide)
     # A mask's huge values must not hide an error in the others.

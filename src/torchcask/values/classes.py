@@ -5,7 +5,7 @@ import functools
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from torchcask.schema.arguments import Global, Member, Text
@@ -44,6 +44,20 @@ def find_class(name: Global, base: type) -> Any:
             return cls
         pending += type.__subclasses__(cls)
     return None
+
+
+def find_enum(name: Global, members: Mapping[str, object]) -> type[enum.Enum] | None:
+    """The enum of this name, if it is imported and still has just these members."""
+    cls: type[enum.Enum] | None = find_class(name, enum.Enum)
+    if cls is None or {each.name: each.value for each in cls} != members:
+        return None
+    return cls
+
+
+def tuple_class(name: Global, fields: tuple[str, ...]) -> Any:
+    """The namedtuple, if it is imported and still has these fields, or else a stand-in."""
+    cls = find_class(name, tuple)
+    return cls if getattr(cls, "_fields", None) == fields else stand_in_tuple(name, fields)
 
 
 def _new_class(name: Global, base: type, members: dict[str, Any]) -> Any:

@@ -10,12 +10,12 @@ ORIGIN = "_torchcask_origin"
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 # The attribute in which a loaded model's class has the names of the original's bases.
 ANCESTORS = "_torchcask_ancestors"
-_OURS = ("_torchcask", "_torchcask_check", "_torchcask_pending", ORIGIN, ANCESTORS)
-_TAKEN = frozenset([*dir(nn.Module), *vars(nn.Module()), *_OURS])
+_TAKEN = frozenset([*dir(nn.Module), *vars(nn.Module())])
 
 
 def is_taken(name: str) -> bool:
-    return name in _TAKEN or (name.startswith("__") and name.endswith("__"))
+    is_special = name.startswith("__") and name.endswith("__")
+    return name in _TAKEN or is_special or name.startswith("_torchcask")
 
 
 def check_name(name: str, what: str) -> None:

@@ -23,10 +23,9 @@ from torchcask.values.arguments import (
 from torchcask.values.classes import (
     StandIn,
     field_names,
-    find_class,
     name_of,
     stand_in,
-    stand_in_tuple,
+    tuple_class,
 )
 
 CLASSES: dict[TreeKind, Any] = {
@@ -158,7 +157,8 @@ def node_type(tree: Tree) -> NodeType:
             factory = _FACTORIES.get(tree.cls) if tree.cls else None
             return NodeType(defaultdict, [factory, keys])
         case "namedtuple":
-            return NodeType(namedtuple, _namedtuple_class(tree))
+            fields = tuple(map(str, field_names(tree)))
+            return NodeType(namedtuple, tuple_class(tree.cls or Global("", ""), fields))
         case "class":
             return _registered_class(tree) or _stand_in_class(tree)
     return NodeType(CLASSES[tree.kind], decode_argument(tree.context))
@@ -173,16 +173,6 @@ def _decode_keys(tree: Tree) -> list[Any]:
     if not are_distinct:
         raise InvalidError("a container's keys are not distinct, hashable values")
     return keys
-
-
-def _namedtuple_class(tree: Tree) -> Any:
-    """The real class, if it is imported and still has the stored fields, or else a stand-in."""
-    name = tree.cls or Global("", "")
-    fields = tuple(map(str, field_names(tree)))
-    cls = find_class(name, tuple)
-    if getattr(cls, "_fields", None) == fields:
-        return cls
-    return stand_in_tuple(name, fields)
 
 
 def is_named(cls: Any, tree: Tree) -> bool:

@@ -172,7 +172,8 @@ class _Unfolded:
     def _attribute(self, owner: _Value, name: str) -> _Value | None:
         this = self._object(owner)
         if this is not None:
-            for field, value in zip(self._script.types[this.type].fields, this.values, strict=True):
-                if field.name == name:
+            names = self._script.types[this.type].value_names()
+            for own_name, value in zip(names, this.values, strict=True):
+                if own_name == name:
                     return _Value(fixed=value, text=f"{owner.text}.{name}".lstrip("."))
         return None

@@ -51,12 +51,19 @@ def import_pt2(archive: TorchZip, trust: bool) -> Contents:
         raise InvalidError(f"it is not as torch writes a .pt2 ({error!r:.300})") from error
 
 
-def _import(archive: TorchZip, trust: bool) -> Contents:
+def program_names(archive: TorchZip) -> dict[str, str]:
+    """Our name for each of the file's programs, by torch's."""
     matches = (re.fullmatch(r"models/(.*)\.json", path) for path in archive.paths)
     models = [match[1] for match in matches if match]
     if not models:
         raise UnsupportedError("it holds only compiled code. Convert one from torch.export.save.")
-    names = ["forward"] if len(models) == 1 else list(map(_as_identifier, models))
+    return {model: "forward" if len(models) == 1 else _as_identifier(model) for model in models}
+
+
+def _import(archive: TorchZip, trust: bool) -> Contents:
+    ours = program_names(archive)
+    models = list(ours)
+    names = list(ours.values())
     # The programs come first, so that nobody is asked for trust and then refused.
     programs = [_read_program(archive.read_metadata(f"models/{model}.json")) for model in models]
     weights = WeightReader(archive, trust, models)

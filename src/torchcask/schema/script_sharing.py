@@ -13,7 +13,9 @@ from torchcask.schema.script import Block, Script, ScriptType
 _ITSELF = -1
 
 
-def first_of_each_kind(script: Script, shapes: Mapping[int, Sequence[int | None]]) -> list[int]:
+def first_of_each_kind(
+    script: Script, shapes: Mapping[int, Sequence[int | None]] | None = None
+) -> list[int]:
     """For each type, the number of the first type that can stand for it.
 
     `shapes` are those that will be restored, by the `id` of their method.
@@ -23,7 +25,7 @@ def first_of_each_kind(script: Script, shapes: Mapping[int, Sequence[int | None]
     for index, stored in enumerate(script.types):
         if stored.kind == "Module":
             first[index] = _ITSELF
-            fingerprint = _fingerprint(stored, first, shapes)
+            fingerprint = _fingerprint(stored, first, shapes or {})
             first[index] = by_fingerprint.setdefault(fingerprint, index)
     return first
 

@@ -1,21 +1,22 @@
-"""The inputs for `run`: from files, or random ones that fit the signature."""
+"""The inputs that a command is given in files."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from torchcask.cli.terminal import complain
 from torchcask.errors import InputError, UsageError, about
 
 
 class Given:
     """The tensors in the files. One without a name goes to the next input that has none."""
 
-    def __init__(self, specs: Sequence[str]) -> None:
+    def __init__(self, specs: Sequence[str] = (), note: Callable[[str], None] = print) -> None:
+        """Without `specs`, inputs are random. `note` is told of any that is rounded."""
+        self._note = note
         self.is_random = not specs
         self._named: dict[str, torch.Tensor] = {}
         self._unnamed: list[torch.Tensor] = []
@@ -54,6 +55,18 @@ class Given:
             )
         return tensor
 
+    def fitted(self, tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+        """NumPy makes float64 and int64 by default, and has no bfloat16."""
+        if tensor.dtype == dtype or tensor.is_complex():
+            return tensor
+        cast = tensor.to(dtype)
+        if torch.equal(cast.to(tensor.dtype), tensor):
+            return cast
+        if not (tensor.is_floating_point() and dtype.is_floating_point):
+            return tensor  # The program will refuse it.
+        self._note(f"input {name} was rounded from {tensor.dtype} to {dtype}")
+        return cast
+
     def finish(self) -> None:
         if self._named or self._unnamed:
             left = ", ".join(map(repr, self._named)) or "an unnamed array"
@@ -77,16 +90,3 @@ def _read(path: str) -> dict[str, torch.Tensor]:
         raise InputError(
             f"it is not a .safetensors, .npy or .npz file of numbers ({error}). Save it as one."
         ) from None
-
-
-def fitted(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
-    """NumPy makes float64 and int64 by default, and has no bfloat16."""
-    if tensor.dtype == dtype or tensor.is_complex():
-        return tensor
-    cast = tensor.to(dtype)
-    if torch.equal(cast.to(tensor.dtype), tensor):
-        return cast
-    if not (tensor.is_floating_point() and dtype.is_floating_point):
-        return tensor  # The program will refuse it.
-    complain("note", f"input {name} was rounded from {tensor.dtype} to {dtype}")
-    return cast

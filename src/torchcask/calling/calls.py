@@ -1,11 +1,11 @@
-"""For each kind of program: which method `run` calls, and the arguments that it passes."""
+"""For each kind of program: which method to call, and the arguments to pass."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from torchcask.archive.store import Store
-from torchcask.cli.exported import input_paths
-from torchcask.cli.inputs import Given, fitted
+from torchcask.calling.inputs import Given
 from torchcask.errors import UsageError
 from torchcask.modules.usages import find_usage, make_call, random_tensor, shape_of
 from torchcask.runtime.structure import builder
@@ -30,8 +30,42 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
+def make_stored_call(store: Store, request: Request) -> Call:
+    call = store.kind(store.first_program()).call.get()(store, request)
+    request.given.finish()
+    return call
+
+
+def call_of(store: Store, method: str | None, example: object, device: str | None = None) -> Call:
+    """`example` is a `Given`, or else as for `save`: a tuple, a dict or one tensor."""
+    if isinstance(example, Given):
+        return make_stored_call(store, Request(method, example, device))
+    name = _choose(method, method_names(store))
+    if isinstance(example, Mapping):
+        return Call(name, (), dict(example))
+    if isinstance(example, list):
+        raise UsageError("`example` is a list. Give a tuple of arguments, such as (x,).")
+    return Call(name, example if isinstance(example, tuple) else (example,), {})
+
+
+def method_names(store: Store) -> list[str]:
+    """Of the programs, or of the methods that the only one has."""
+    program = store.program(store.first_program())
+    if isinstance(program, Script):
+        return [method.name for method in program.root.methods]
+    if isinstance(program, Model):
+        return list(dict.fromkeys(usage.path for usage in program.usages))
+    return [entry.name for entry in store.manifest.programs]
+
+
+def invoke(module: Any, call: Call) -> Any:
+    return operator.attrgetter(call.method)(module)(*call.args, **call.kwargs)
+
+
 def _choose(wanted: str | None, names: Sequence[str]) -> str:
     name = wanted or (names[0] if len(names) == 1 else "forward")
+    if f"{name}.forward" in names:
+        return f"{name}.forward"
     if name not in names:
         raise UsageError(
             f"it has no program {name!r}. Choose one with --program: {', '.join(names)}."
@@ -40,7 +74,7 @@ def _choose(wanted: str | None, names: Sequence[str]) -> str:
 
 
 def exported_call(store: Store, request: Request) -> Call:
-    name = _choose(request.method, [entry.name for entry in store.manifest.programs])
+    name = _choose(request.method, method_names(store))
     program = cast("p.Program", store.program(name))
     details = cast("Details", store.details(name))
     args, kwargs = builder(program.convention.inputs)(_flat_inputs(program, details, request))
@@ -50,14 +84,14 @@ def exported_call(store: Store, request: Request) -> Call:
 def _flat_inputs(program: p.Program, details: Details, request: Request) -> Iterator[Any]:
     given = request.given
     hints = {name: decode_number(symbol.hint) for name, symbol in details.symbols.items()}
-    for path, each in zip(input_paths(program.convention), program.user_inputs(), strict=True):
+    for path, each in zip(program.convention.input_paths(), program.user_inputs(), strict=True):
         tensor = p.tensor_type(each.type)
         if tensor:
             dtype = decode_dtype(tensor.dtype)
             if given.is_random:
                 value = random_tensor([evaluator(size)(hints, ()) for size in tensor.shape], dtype)
             else:
-                value = fitted(given.need(path, each.port.name), dtype, path)
+                value = given.fitted(given.need(path, each.port.name), dtype, path)
             yield value.to(request.device or tensor.device)
         elif isinstance(each.type, p.SymbolicType) and given.is_random:
             yield evaluator(each.type.expression)(hints, ())
@@ -76,7 +110,7 @@ def model_call(store: Store, request: Request) -> Call:
         if given.is_random:
             tensor = random_tensor(shape_of(usage, value), dtype)
         else:
-            tensor = fitted(given.need(path), dtype, path)
+            tensor = given.fitted(given.need(path), dtype, path)
         return tensor.to(request.device or value.device)
 
     def make_number(path: str, stored: Any) -> Any:
@@ -93,12 +127,18 @@ def script_call(store: Store, request: Request) -> Call:
     bodies = zip(script.bodies(), shapes.methods, strict=True)
     rows = next(rows for (_, each, _), rows in bodies if each is method)
     inputs = _ScriptInputs(script, shapes, request)
+    args: list[Any] = []
     kwargs = {}
     for number, parameter in enumerate(method.parameters, start=1):
         value = inputs.value(parameter, rows[number] if rows else None)
-        if value is not None:
+        if value is None:
+            continue
+        # A trace's names for its parameters need not be Python's.
+        if len(args) == number - 1 and not parameter.keyword_only:
+            args.append(value)
+        else:
             kwargs[parameter.name] = value
-    return Call(method.name, (), kwargs)
+    return Call(method.name, args, kwargs)
 
 
 class _ScriptInputs:
@@ -118,7 +158,7 @@ class _ScriptInputs:
             return None
         shape = None if shape_row is None else self._shapes[shape_row]
         if isinstance(shape, TensorShape) and shape.dtype:
-            tensor = fitted(tensor, decode_dtype(shape.dtype), parameter.name)
+            tensor = given.fitted(tensor, decode_dtype(shape.dtype), parameter.name)
         is_number = self._types[parameter.type].kind in ("int", "float", "bool")
         home = shape.device if isinstance(shape, TensorShape) else None
         return tensor.item() if is_number else tensor.to(self._device or home)
@@ -132,5 +172,6 @@ class _ScriptInputs:
         if isinstance(shape, ItemShapes) and declared.kind == "Tuple":
             return tuple(map(self._random, shape.items, declared.items))
         raise UsageError(
-            "the module does not say what shapes its inputs have. Give them with --input."
+            "the module does not say what shapes its inputs have. Give them with --input (in "
+            "Python, as convert's example=(x,)); or load it with jit=False, and call that."
         )

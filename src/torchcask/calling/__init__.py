@@ -1,0 +1,1 @@
+"""Makes the arguments for a stored program, to run it, check it or export it."""

@@ -1,0 +1,73 @@
+"""Finds what to call for each of a script's operators, or names one that needs the JIT."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from torchcask.errors import InvalidError, UnsupportedError
+from torchcask.operators.linking import Linker
+from torchcask.operators.policy import Policy
+from torchcask.runtime.script_facts import given_parameters
+from torchcask.schema.program import Operator
+from torchcask.schema.script import Script
+from torchcask.schema.signatures import Signature, parse_signature
+from torchcask.transpile.equivalents import find_equivalent, is_dispatched
+
+# The operators that become Python's own syntax, each without `prim::` and its overload.
+# fmt: off
+SYNTAX = frozenset((
+    "CallMethod", "Constant", "ConstantChunk", "CreateObject", "DictConstruct", "Enter", "Exit",
+    "GetAttr", "If", "ListConstruct", "ListUnpack", "Loop", "SetAttr", "TupleConstruct",
+    "TupleSlice", "TupleUnpack", "Uninitialized", "awaitable", "fork", "isinstance",
+))
+# fmt: on
+
+
+class Link(NamedTuple):
+    """How to write the statements of one operator.
+
+    Attributes:
+        syntax: Its name in `SYNTAX`, if it is there. It then has no function.
+        function: What to call.
+        signature: The stored one, if the function is one of torch's operators.
+        running: The signature that the operator has now, if that is another.
+    """
+
+    syntax: str = ""
+    function: Callable[..., Any] | None = None
+    signature: Signature | None = None
+    running: Signature | None = None
+
+
+def link_operators(script: Script, policy: Policy) -> list[Link]:
+    linker = Linker(policy, script.opset_version, script.torch_version)
+    return [_link(script, index, linker, policy) for index in range(len(script.operators))]
+
+
+def _link(script: Script, index: int, linker: Linker, policy: Policy) -> Link:
+    stored = script.operators[index]
+    if stored.namespace in ("aten", "prim"):
+        policy.check(stored)
+        primitive = stored.name.partition(".")[0].removeprefix("prim::")
+        if primitive in SYNTAX:
+            return Link(syntax=primitive)
+        equivalent = find_equivalent(stored)
+        if equivalent and not linker.upgrades(stored):
+            return Link(function=equivalent)
+    if stored.namespace == "prim":
+        raise _needs_jit(stored)
+    link = linker.link(stored, functools.partial(given_parameters, script, index))
+    if not isinstance(link.op, torch._ops.OpOverload) or stored.schema is None:
+        raise InvalidError(f"TorchScript cannot call {stored.name}")
+    if not is_dispatched(Operator(link.op.name())):
+        raise _needs_jit(stored)
+    return Link(function=link.op, signature=parse_signature(stored.schema), running=link.running)
+
+
+def _needs_jit(stored: Operator) -> UnsupportedError:
+    return UnsupportedError(
+        f"it calls {stored.name}, which has no equivalent outside TorchScript's interpreter. Load "
+        "it without jit=False, on a torch that has the JIT; or script the model without that call."
+    )
