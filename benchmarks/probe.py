@@ -87,6 +87,7 @@ WAYS = {
     "pt2": (".pt2", lambda path: torch.export.load(path).module()),
     "pt2_exported": (".pt2", lambda path: torch.export.load(path)),
     "script": (".script.cask", cask),
+    "plain": (".script.cask", lambda path: cask(path, jit=False)),
     "shaped": (".script.cask", lambda path: cask(path, restore_shapes=True)),
     "jit": (".pt", lambda path: torch.jit._serialization.load(path)),
     "state": (".state.cask", state),
@@ -128,9 +129,12 @@ def main(way, stem, *flags):
         if "cuda" in way:
             torch.cuda.synchronize()
     if "--call" in flags:
+        args, kwargs = facts["args"], facts["kwargs"]
+        if suffix in (".script.cask", ".pt"):  # A trace takes its tensors by position.
+            args, kwargs = tuple(kwargs.values()), {}
         start = time.perf_counter()
         with torch.no_grad():
-            loaded(*facts["args"], **facts["kwargs"])
+            loaded(*args, **kwargs)
         found["first_call"] = time.perf_counter() - start
     print(json.dumps(found), flush=True)
     os._exit(0)

@@ -13,6 +13,7 @@ TITLES = {
     "nodes_20k": "20,000 nodes",
     "tensors_10k": "10,000 tensors",
 }
+SCRIPT_WAYS = tuple(f"{way} --call --backed" for way in ("script", "shaped", "plain", "jit"))
 STATES = {
     "": "warm",
     " --cold": "cold",
@@ -101,12 +102,21 @@ def sections(results):
         ms("exported", "`load_exported`"),
         ratio("pt2_exported", "exported", "torch ÷ `load_exported`"),
     ]  # fmt: skip
+    script, shaped, plain, jit = SCRIPT_WAYS
     yield "TorchScript", TRACED, [
-        ms("jit", "`torch.jit.load`"),
-        ms("script", "`load`"),
-        ms("shaped", "`load(restore_shapes=True)`"),
-        ratio("jit", "script", "torch ÷ `load`"),
-        ratio("jit", "shaped", "torch ÷ `load(restore_shapes=True)`"),
+        ms(jit, "`torch.jit.load`"),
+        ms(script, "`load`"),
+        ms(shaped, "`load(restore_shapes=True)`"),
+        ms(plain, "`load(jit=False)`"),
+        ratio(script, jit, "`load` ÷ torch"),
+        ratio(plain, jit, "`load(jit=False)` ÷ torch"),
+        ms(jit, "to the first result: torch", first_result),
+        ms(script, "to the first result: `load`", first_result),
+        ms(plain, "to the first result: `load(jit=False)`", first_result),
+        ratio(plain, jit, "to the first result: `load(jit=False)` ÷ torch", first_result),
+        ms("plain_call", "a later call with `jit=False`"),
+        ratio("plain_call", "untraced_call", "÷ the eager model's"),
+        ratio("plain_call", "jit_call", "÷ the JIT's"),
     ]  # fmt: skip
     yield "Saving", MODELS, [
         ms("pt2_save", "`torch.export.save` and an fsync"),
@@ -162,7 +172,7 @@ def sections(results):
             ratio("new exported", "old exported", "`load_exported` ÷ the baseline's"),
         ]  # fmt: skip
         yield "TorchScript beside the baseline", TRACED, [
-            ratio("new script", "old script", "`load` ÷ the baseline's"),
+            ratio(f"new {script}", f"old {script}", "`load` ÷ the baseline's"),
         ]  # fmt: skip
         yield "Large files beside the baseline", ["nodes_20k", "tensors_10k", "bytes_3g"], [
             ratio("new load", "old load", "`load` ÷ the baseline's"),

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.meters import evict
-from benchmarks.report import STATES, chart, tables
+from benchmarks.report import SCRIPT_WAYS, STATES, chart, tables
 from benchmarks.subjects import MODELS, STATE_DICTS, SYNTHETIC, TRACED
 
 # Each is a way of `probe`, with its flags.
@@ -29,7 +29,7 @@ COLD = ("load --cold", "mapped --cold", "safetensors --cold", "limit --cold")
 SLOW = ("pt2 --call", "pt2_exported", "exported")
 STATE = ("state", "state_mapped", "pickle", "pickle_mapped", "safetensors_mapped")
 # These are also timed with the baseline's code, on its own files.
-COMPARED = ("load --call", "mapped --call", "exported", "script", "load")
+COMPARED = ("load --call", "mapped --call", "exported", SCRIPT_WAYS[0], "load")
 COMMANDS = {
     "inspect": ["-m", "torchcask", "inspect", "{}.cask"],
     "import torch": ["-c", "import torch"],
@@ -47,7 +47,7 @@ def python(*args, source=None):
 
 def ways_of(name):
     ways = [*QUICK, *MODEL, *COLD, *SLOW] if name in MODELS else ["load"]
-    ways += ["script", "shaped", "jit"] * (name in TRACED)
+    ways += SCRIPT_WAYS * (name in TRACED)
     ways += [*STATE, "safetensors"] * (name in STATE_DICTS)
     if name == "bytes_3g":
         ways = [way + flags for flags in STATES for way in ("load", "limit")]

@@ -154,6 +154,18 @@ def model_saves(eager, kwargs, stem):
     return best_saves(ways, stem, rounds=3)
 
 
+def script_calls(eager, kwargs, stem):
+    def by_position(module):
+        return lambda **named: module(*named.values())
+
+    modules = {
+        "plain_call": by_position(torchcask.load(stem + ".script.cask", jit=False)),
+        "untraced_call": eager,
+        "jit_call": by_position(torch.jit._serialization.load(stem + ".pt")),
+    }
+    return calls(modules, kwargs)
+
+
 def real(name, stem):
     from tests.cases import models
 
@@ -171,6 +183,7 @@ def real(name, stem):
         traced = models.traced(eager, examples[0][1])
         torch.jit._serialization.save(traced, stem + ".pt")
         torchcask.save(traced, stem + ".script.cask")
+        found |= script_calls(eager, kwargs, stem)
     output = pytree.SUPPORTED_SERIALIZED_TYPES[ep.call_spec.out_spec.type].serialized_type_name
     return ep, found, {"args": (), "kwargs": kwargs, "output_class": output}
 

@@ -1,5 +1,6 @@
 """Lets torch export a method of a loaded module, for the inputs of one call."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -8,11 +9,13 @@ from torch.utils import _pytree as pytree
 
 from torchcask.api.loading import load_module
 from torchcask.archive.store import Store
-from torchcask.calling.calls import Call, call_of
+from torchcask.calling.calls import Call, call_of, invoke
 from torchcask.calling.inputs import Given
-from torchcask.errors import UnsupportedError
+from torchcask.errors import CaskError, InputError, UnsupportedError
 from torchcask.modules.exporting import export_method
 from torchcask.runtime.options import LoadOptions
+from torchcask.schema.script import Script
+from torchcask.transpile.snapshots import attribute_values
 
 
 def export_script(
@@ -29,11 +32,34 @@ def export_calls(
 ) -> list[ExportedProgram]:
     """The programs share their weights."""
     options.jit = False
+    program = store.program(store.first_program())
+    if isinstance(program, Script) and options.device != "meta":
+        _refuse_changing_state(load_module(store, options), calls)
     root = load_module(store, options)
     programs = [_export(root, call) for call in calls]
-    for program in programs:
-        vars(program)["opset_version"] = store.program(store.first_program()).opset_version
+    for each in programs:
+        vars(each)["opset_version"] = program.opset_version
     return programs
+
+
+def _refuse_changing_state(root: torch.nn.Module, calls: Sequence[Call]) -> None:
+    """Export would give a program that repeats the first call for ever. `root` is used up."""
+    for call in copy.deepcopy(calls):
+        before = attribute_values(root)
+        try:
+            with torch.random.fork_rng(devices=()):
+                invoke(root, call)
+        except CaskError:
+            raise
+        except Exception as error:  # An operator may raise anything.
+            cause = str(error).strip().rpartition("\n")[2][:500]
+            raise InputError(f"{call.method} failed ({cause}). Check its inputs.") from error
+        for name, value in attribute_values(root).items():
+            if value != before.get(name):
+                raise UnsupportedError(
+                    f"{call.method} changes the attribute {name!r}, and an exported program keeps "
+                    "only buffers from call to call. Keep the cask, and load it with jit=False."
+                )
 
 
 def _export(root: torch.nn.Module, call: Call) -> ExportedProgram:

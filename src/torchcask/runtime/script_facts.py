@@ -4,6 +4,8 @@ import functools
 from collections.abc import Iterator, Sized
 from typing import NamedTuple
 
+import torch
+
 from torchcask.runtime.modes import layer_is_live
 from torchcask.schema.arguments import Argument, Text, leaves
 from torchcask.schema.manifest import Manifest
@@ -59,6 +61,11 @@ def has_all_constants(script: Script, manifest: Manifest, tensors: Sized) -> boo
     """
     is_packed = any(stored.kind == "Packed" for stored in script.types)
     return len(tensors) == len(manifest.tensors) and not is_packed
+
+
+def as_constant(tensor: torch.Tensor) -> torch.Tensor:
+    """The same object where that will do, so that saving finds it to be one tensor again."""
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 class Facts:

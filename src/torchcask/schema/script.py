@@ -47,7 +47,7 @@ PACKED_CLASSES = {
     f"{NATIVE_PREFIX}quantized.Conv2dPackedParamsBase": _CONVOLUTION,
     f"{NATIVE_PREFIX}quantized.Conv3dPackedParamsBase": _CONVOLUTION,
     f"{NATIVE_PREFIX}quantized.EmbeddingPackedParamsBase": PackedClass(
-        ("weight",), ("bit_rate", "unpack", "version")
+        ("weight", "scales", "zero_points", "bits"), ("bit_rate", "unpack", "version")
     ),
     f"{NATIVE_PREFIX}rnn.CellParamsBase": PackedClass(
         ("input", "hidden", "input_bias", "hidden_bias", "reduce_range"), ()

@@ -11,7 +11,7 @@ from torchcask.errors import InvalidError
 from torchcask.operators.linking import Linker
 from torchcask.operators.policy import Policy
 from torchcask.operators.twins import checked_twin
-from torchcask.runtime.script_facts import given_parameters
+from torchcask.runtime.script_facts import as_constant, given_parameters
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
 from torchcask.schema.program import Operator
@@ -203,7 +203,7 @@ def _insert_constant(graph: JitGraph, end: JitNode, value: Any, jit_type: JitTyp
     else:
         node = graph.create("prim::Constant")
         if isinstance(value, torch.Tensor):
-            node.t_("value", value.detach())
+            node.t_("value", as_constant(value))
         elif kind == "TensorType":
             node.copyAttributes(_wrapped_number(value, repr(value)).node)
         elif type(value) in _SETTERS:

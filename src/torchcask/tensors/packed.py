@@ -32,12 +32,24 @@ def unpack(packed: Any) -> dict[str, Any]:
         case "LinearPackedParamsBase":
             values = packed.unpack()
         case "EmbeddingPackedParamsBase":
-            values = [packed.unpack()]
+            values = _unpack_embedding(packed)
         case "CellParamsBase":
             values = _unpack_cell(packed)
         case _:
             values = [*packed.unpack(), *(getattr(packed, setting)() for setting in names[2:])]
     return dict(zip(names, values, strict=True))
+
+
+def _unpack_embedding(packed: Any) -> list[Any]:
+    """The weight is kept as bytes, since a file has no tensors of four bits an element."""
+    weight = packed.unpack()
+    rows = weight.int_repr().view(len(weight), -1)
+    return [
+        rows,
+        weight.q_per_channel_scales(),
+        weight.q_per_channel_zero_points(),
+        packed.bit_rate(),
+    ]
 
 
 def _unpack_cell(packed: Any) -> list[Any]:
@@ -61,8 +73,7 @@ def pack(name: str, values: Sequence[Any]) -> Any:
             case "LinearPackedParamsBase":
                 return _pack_linear(*values)
             case "EmbeddingPackedParamsBase":
-                _check_weights(values[0], None, rank=2)
-                return _QUANTIZED.embedding_bag_prepack(*values)
+                return _pack_embedding(*values)
             case "CellParamsBase":
                 return _pack_cell(*values)
             case short_name:
@@ -92,6 +103,29 @@ def _pack_linear(weight: Tensor, bias: Tensor | None) -> Any:
     # Weights of 16 bits are unpacked as float32, which holds them exactly.
     packer = _QUANTIZED.linear_prepack if weight.is_quantized else _QUANTIZED.linear_prepack_fp16
     return packer(weight, bias)
+
+
+def _pack_embedding(rows: Tensor, scales: Tensor, zero_points: Tensor, bits: int) -> Any:
+    _check_weights(rows, None, rank=2)
+    is_possible = (
+        bits in (4, 8)
+        and rows.dtype == torch.uint8
+        and scales.dtype == zero_points.dtype == torch.float32
+        and scales.shape == zero_points.shape == (len(rows),)
+    )
+    if not is_possible:
+        raise InvalidError("a quantized embedding has impossible settings")
+    weight = torch._empty_per_channel_affine_quantized(
+        [len(rows), rows.size(1) * 8 // bits],
+        scales=scales,
+        zero_points=zero_points,
+        axis=0,
+        dtype=torch.quint8 if bits == 8 else torch.quint4x2,
+        device="cpu",
+    )
+    as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(weight.untyped_storage())
+    as_bytes[: rows.numel()] = rows.flatten()
+    return _QUANTIZED.embedding_bag_prepack(weight)
 
 
 def _pack_cell(

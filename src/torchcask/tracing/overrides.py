@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from torchcask.errors import UnsupportedError
 from torchcask.runtime.sharing import is_plain
 from torchcask.schema.model import KeptMode
 from torchcask.tracing.attributes import is_setting
@@ -36,7 +37,12 @@ def switch_of(module: nn.Module) -> Switch:
         with sandbox.run() as watch:
             before = _attributes(module)
             buffers = [each.clone() for each in module.buffers()]
-            module.train(mode)
+            try:
+                module.train(mode)
+            except UnsupportedError:  # It was loaded from a graph that has its mode baked in.
+                if not mode:
+                    raise
+                return Switch(tuple(kept), changes=(*changes, (True, None)))
             are_buffers_same = all(map(_is_same, buffers, module.buffers()))
             if watch.backups or not are_buffers_same:
                 changes.append((mode, None))

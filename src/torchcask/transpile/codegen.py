@@ -252,7 +252,11 @@ class _Writer(FunctionWriter):
         )
 
     def _enter(self, statement: Statement, outputs: range) -> None:
-        context = self._call(objects.as_object, self._read(statement.inputs[0]))
+        (value,) = statement.inputs
+        is_autocast = self._type_of(value).python_name in objects.AUTOCASTS
+        context = self._call(
+            objects.as_autocast if is_autocast else objects.as_object, self._read(value)
+        )
         self._assign(outputs, self._call(objects.enter, "_w0", context))
 
     def _exit(self, _: Statement, outputs: range) -> None:
@@ -269,6 +273,10 @@ class _Writer(FunctionWriter):
         (output,) = outputs
         if name in sizes.TO_INTEGER and inputs[0] in self._integers:
             self._assign(outputs, self.expression(self._integers[inputs[0]]))
+            return True
+        if name == "aten::div.int" and self._values[inputs[-1]] == 1:
+            # The JIT drops this division before it runs a graph, and so the result is an int.
+            self._assign(outputs, self._read(inputs[0]))
             return True
         if not self._flow.only_sizes[output]:
             return False

@@ -22,6 +22,10 @@ SYNTAX = frozenset((
     "GetAttr", "If", "ListConstruct", "ListUnpack", "Loop", "SetAttr", "TupleConstruct",
     "TupleSlice", "TupleUnpack", "Uninitialized", "awaitable", "fork", "isinstance",
 ))
+_ON_PACKED_SEQUENCES = frozenset((
+    "aten::_pack_padded_sequence", "aten::_pad_packed_sequence", "aten::gru.data",
+    "aten::lstm.data", "aten::rnn_relu.data", "aten::rnn_tanh.data",
+))
 # fmt: on
 
 
@@ -63,7 +67,20 @@ def _link(script: Script, index: int, linker: Linker, policy: Policy) -> Link:
         raise InvalidError(f"TorchScript cannot call {stored.name}")
     if not is_dispatched(Operator(link.op.name())):
         raise _needs_jit(stored)
-    return Link(function=link.op, signature=parse_signature(stored.schema), running=link.running)
+    is_opaque = stored.namespace == "quantized" or stored.name in _ON_PACKED_SEQUENCES
+    function = _never_compiled(link.op) if is_opaque else link.op
+    return Link(function=function, signature=parse_signature(stored.schema), running=link.running)
+
+
+def _never_compiled(op: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` would fail on the operator, where it leaves an eager model's call alone."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(op)(*args, **kwargs)
+        return op(*args, **kwargs)
+
+    return call
 
 
 def _needs_jit(stored: Operator) -> UnsupportedError:

@@ -31,7 +31,10 @@ _OF_OBJECTS = frozenset(
         mul ne or pow setitem sub truediv xor
     """.split()  # noqa: SIM905
 )
-_AUTOCAST = Global("torch.amp.autocast_mode", "autocast")
+AUTOCASTS = tuple(
+    Global(f"torch.{package}.autocast_mode", "autocast")
+    for package in ("amp", "cpu.amp", "cuda.amp")
+)
 
 
 def member_name(owner: ScriptType, name: str) -> str:
@@ -79,11 +82,14 @@ def as_packed(value: Any) -> Any:
     return value
 
 
+def as_autocast(value: Any) -> Any:
+    """The class does nothing in a script: the JIT finds its blocks, and adds the casts."""
+    settings = as_object(value)
+    return torch.autocast(settings.device, DTYPES[settings.fast_dtype], settings._enabled)
+
+
 def enter(exits: list[Callable[..., Any]], context: Any) -> Any:
     """Starts a `with` block. `exits` has the way out of each that the method is in."""
-    if context._torchcask.stored.python_name == _AUTOCAST:
-        # The class does nothing in a script: the JIT finds its blocks, and adds the casts.
-        context = torch.autocast(context.device, DTYPES[context.fast_dtype], context._enabled)
     entered = context.__enter__()
     exits.append(context.__exit__)
     return entered

@@ -9,6 +9,7 @@ from torch import nn
 
 from torchcask.errors import InvalidError, placed
 from torchcask.operators.policy import Policy
+from torchcask.runtime.script_facts import as_constant
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
 from torchcask.schema.script import Field, Script, ScriptType, parse_reference
@@ -112,7 +113,7 @@ class Program:
             if reference not in self._available:
                 raise InvalidError("a constant is of a kind that its place cannot have")
             found = self._available[reference]
-            self.constants[reference] = found.detach() if torch.is_tensor(found) else found
+            self.constants[reference] = as_constant(found) if torch.is_tensor(found) else found
         return self.constants[reference]
 
     def named_tuple_converter(self, index: int) -> Converter | None:
@@ -136,7 +137,11 @@ class Program:
         if field.role == "parameter":
             return _set_parameter
         is_registered = field.role == "buffer" or self.script.is_submodule(field)
-        return nn.Module.__setattr__ if is_registered else object.__setattr__
+        return nn.Module.__setattr__ if is_registered else _set_attribute
+
+
+def _set_attribute(module: nn.Module, name: str, value: Any) -> None:
+    module.__dict__[name] = value
 
 
 def _set_parameter(module: nn.Module, name: str, tensor: Any) -> None:

@@ -108,10 +108,10 @@ def _power(base: Any, exponent: Any) -> Any:
     return _any_power(base, exponent)
 
 
-def _any_power(base: Any, exponent: Any) -> float:
+def _any_power(base: Any, exponent: Any) -> Any:
     is_odd = float(exponent) % 2 == 1
     try:
-        return math.pow(base, exponent)
+        return torch.sym_float(math.pow(base, exponent))  # Export replaces `pow` by `**`.
     except (OverflowError, ValueError) as error:
         if isinstance(error, ValueError) and base != 0:
             return math.nan
@@ -288,7 +288,7 @@ EQUIVALENTS: dict[str, Callable[..., Any]] = {
     "aten::__and__": operator.and_,
     "aten::__or__": operator.or_,
     "aten::__xor__": operator.xor,
-    "aten::__not__": torch.sym_not,
+    "aten::__not__": operator.not_,
     # The processor looks only at the last six bits of a shift.
     "aten::__lshift__": lambda number, bits: wrapped(number << (bits % 64)),
     "aten::__rshift__": lambda number, bits: number >> (bits % 64),

@@ -11,22 +11,21 @@ from torchcask.transpile.enumerations import DTYPES, MEMBERS, NUMBERS
 from torchcask.transpile.equivalents.numbers import to_complex, to_int
 
 C: Any = torch._C
-# The dtype that holds each of the interpreter's numbers without loss.
-_WIDEST = {
-    bool: torch.bool,
-    int: torch.int64,
-    float: torch.float64,
-    complex: torch.complex128,
-    torch.SymBool: torch.bool,
-    torch.SymInt: torch.int64,
-    torch.SymFloat: torch.float64,
-}
+# The dtype that holds each of the interpreter's numbers without loss. A bool is an int too.
+_WIDEST = (
+    ((bool, torch.SymBool), torch.bool),
+    ((int, torch.SymInt), torch.int64),
+    ((float, torch.SymFloat), torch.float64),
+)
 # What `prim::tolist` is to make, by the number that stands for it.
 _LIST_DTYPES = (torch.int64, torch.float64, torch.bool, torch.complex128)
 
 
 def number_to_tensor(number: Any) -> Tensor:
-    return torch.tensor(number, dtype=_WIDEST[type(number)], device="cpu")
+    for classes, dtype in _WIDEST:
+        if isinstance(number, classes):
+            return torch.tensor(number, dtype=dtype, device="cpu")
+    return torch.tensor(number, dtype=torch.complex128, device="cpu")
 
 
 def new_tensor(
