@@ -24,7 +24,9 @@ _SOURCE = str(Path(torchcask.__file__).parent)
 # These only pass the file's arguments on, to torch or to one another.
 _RELAYS = (
     "higher_order.py", "twins.py", "substitutes.py", "functions.py", "builtins.py", "records.py",
+    "enumerations.py", "linking.py",
 )  # fmt: skip
+_EQUIVALENTS = str(Path(_SOURCE, "transpile", "equivalents"))
 
 
 def call_in_a_child(loaded, calls):
@@ -66,6 +68,7 @@ def _findings(loaded, calls):
             pass
         except Exception as error:
             origin = traceback.extract_tb(error.__traceback__)[-1].filename
-            if origin.startswith(_SOURCE) and not origin.endswith(_RELAYS):
+            is_relay = origin.endswith(_RELAYS) or origin.startswith(_EQUIVALENTS)
+            if origin.startswith(_SOURCE) and not is_relay:
                 return traceback.format_exc()[-4000:]
     return ""

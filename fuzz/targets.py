@@ -17,7 +17,7 @@ from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 import torchcask
 from fuzz.calls import call_in_a_child
-from tests.cases import modules, more_scripts, programs, scripts
+from tests.cases import modules, more_scripts, programs, quantized_scripts, scripts
 from tests.support.forging import packed, records_of, with_extension
 from tests.support.small import mlp, saved, saved_state
 from tests.support.states import plain_values
@@ -39,7 +39,10 @@ _EXPORTED = (
 _SCRIPTED = (
     "traced_mlp", "loop_and_if", "typed_attributes", "named_tuples", "unions_and_scalars",
     "class_and_enum", "objects_and_with_blocks", "interfaces_and_fork",
+    "traced_constants_and_sizes", "lstm", "quantized_trace", "quantized_embeddings",
+    "quantized_and_frozen",
 )  # fmt: skip
+_SCRIPT_CASES = scripts.CASES | more_scripts.CASES | quantized_scripts.CASES
 _MODELS = (
     "recurrent_layers", "branches_on_sizes", "follows_dtypes", "tied_and_shared", "containers",
     "regions_without_gradients_or_autocast", "subclasses_of_layers", "parametrized_and_pruned",
@@ -77,13 +80,28 @@ def read(file, calls=None):
     with contextlib.suppress(torchcask.CaskError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torchcask.load_state(io.BytesIO(data))
-    loaders = torchcask.load_exported, functools.partial(torchcask.load, restore_shapes=True)
-    if b'"kind":"model"' in data.replace(b" ", b""):
-        loaders = loaders[1:]  # Exporting a model calls it, which only a child may.
-    for loader in loaders if calls else ():
+    for loader in _loaders(data) if calls else ():
         with contextlib.suppress(torchcask.CaskError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             call_in_a_child(loader(io.BytesIO(data), allow=programs.NAMESPACES), calls)
+
+
+def _loaders(data):
+    """Those that call nothing themselves. Exporting a model or a script does."""
+    try:
+        with torchcask.open(io.BytesIO(data)) as archive:
+            name = archive.first_program()
+            kind = archive.entry(name).kind
+            operators = [operator.name for operator in archive.program(name).operators]
+    except torchcask.CaskError:
+        return [torchcask.load_exported, torchcask.load]
+    default = functools.partial(torchcask.load, restore_shapes=True)
+    if kind != "script":
+        return [default, torchcask.load_exported] if kind == "export" else [default]
+    plain = functools.partial(torchcask.load, jit=False)
+    # The interpreter runs a fork on new threads, and a child cannot safely start any: it is forked
+    # from a process that has threads, and its address space is limited. That fails on whole files.
+    return [plain] if any(each.startswith("prim::fork") for each in operators) else [default, plain]
 
 
 def record_file(data):
@@ -127,7 +145,7 @@ def _originals(encoding):
     if encoding == "state":
         return [(records_of(saved_state(state, files=_FILES)), None) for state in _states()]
     built = [programs.CASES[name]() for name in _EXPORTED]
-    built += [(scripts.CASES | more_scripts.CASES)[name]() for name in _SCRIPTED]
+    built += [_SCRIPT_CASES[name]() for name in _SCRIPTED]
     found = [(records_of(saved(program, encoding=encoding)), calls) for program, calls in built]
     extended = with_extension(saved(mlp(), files=_FILES))
     torchcask.convert(io.BytesIO(extended), converted := io.BytesIO(), encoding=encoding)

@@ -15,10 +15,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 import torchcask
-from tests.cases import modules, more_scripts, programs, scripts
+from tests.cases import modules, more_scripts, programs, quantized_scripts, scripts
 from tests.support.as_module import call, tensors
 
-SCRIPTS = scripts.CASES | more_scripts.CASES
+SCRIPTS = scripts.CASES | more_scripts.CASES | quantized_scripts.CASES
 
 
 # How torch's own modules refuse a call that breaks a guard or a script's `assert`.
@@ -106,7 +106,9 @@ def read(folder):
                 torchcask.load(path)
             continue
         assert_alike(results(load(path), calls), expected, path)
-        if name not in SCRIPTS:
+        if name in SCRIPTS:
+            assert_alike(results(torchcask.load(path, jit=False), calls), expected, path)
+        else:
             program = torchcask.load_exported(path, allow=programs.NAMESPACES)
             assert_alike(results(program.module(), calls), expected, path)
         if (theirs := path.with_suffix(".pt2")).exists():

@@ -2,7 +2,6 @@ import copy
 import io
 import json
 import warnings
-import zipfile
 
 import pytest
 import torch
@@ -11,36 +10,12 @@ from torch import nn
 
 import torchcask
 from tests.cases import more_scripts, programs, scripts
+from tests.support.forging import edited
 from tests.support.processes import python
-from tests.support.small import FORMATS, mlp, saved, script, trace
+from tests.support.small import FORMATS, converted, jit_of, mlp, pt2_of, saved, script, trace
 from tests.support.snapshots import behaviour, script_behaviour
 
 X = torch.ones(2, 4)
-
-
-def converted(data, **options):
-    torchcask.convert(io.BytesIO(data), dest := io.BytesIO(), **options)
-    return dest.getvalue()
-
-
-def pt2_of(ep):
-    torch.export.save(ep, file := io.BytesIO())
-    return file.getvalue()
-
-
-def jit_of(module):
-    torch.jit._serialization.save(module, file := io.BytesIO())
-    return file.getvalue()
-
-
-def edited(data, suffix, change):
-    with (
-        zipfile.ZipFile(io.BytesIO(data)) as old,
-        zipfile.ZipFile(file := io.BytesIO(), "w") as new,
-    ):
-        for name in old.namelist():
-            new.writestr(name, change(old.read(name)) if name.endswith(suffix) else old.read(name))
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("name", programs.CASES)

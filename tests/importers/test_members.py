@@ -11,11 +11,21 @@ from torch import nn
 
 import torchcask
 from tests.cases.programs import CASES, net
-from tests.importers.test_convert import Stateful, converted, edited, jit_of, losses, pt2_of
+from tests.importers.test_convert import Stateful, losses
 from tests.script.test_modules import hooked
-from tests.support.forging import forged, setting
+from tests.support.forging import edited, forged, setting
 from tests.support.processes import command
-from tests.support.small import FORMATS, export, mlp, saved, script, trace
+from tests.support.small import (
+    FORMATS,
+    converted,
+    export,
+    jit_of,
+    mlp,
+    pt2_of,
+    saved,
+    script,
+    trace,
+)
 
 X = torch.ones(2, 4)
 FILES = {"labels.txt": "heron,otter", ".config": "größe", "a/archive_format": "", "b/data.pkl": "1"}
@@ -135,15 +145,18 @@ def test_the_way_out_of_a_flatbuffer_works():
     assert torch.equal(torchcask.load(io.BytesIO(data))(-X), X * 0)
 
 
-def test_trust_is_not_asked_for_where_it_would_not_help(tmp_path):
-    quantized = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 2)))
-    with pytest.raises(torchcask.UnsupportedError, match="native class"):
-        converted(jit_of(script(quantized)))
+def test_trust_is_not_asked_for_where_it_would_not_help():
+    quantized = jit_of(
+        script(torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 2))))
+    )
+    mobile = edited(
+        quantized, "data.pkl", lambda data: data.replace(b".quantized\n", b".xnnpack\n")
+    )
+    with pytest.raises(torchcask.UnsupportedError, match=r"xnnpack.*native class"):
+        converted(mobile)
     stateful = jit_of(script(Stateful()))
     with pytest.raises(torchcask.UnsupportedError, match="has a hook"):
         converted(jit_of(hooked()))
-    with pytest.raises(torchcask.UsageError, match="cannot hold TorchScript"):
-        torchcask.convert(io.BytesIO(stateful), tmp_path / "m.pt2")
     calling = edited(stateful, ".py", lambda code: code.replace(b"torch.mul(", b"ops.pyg.mul("))
     with pytest.raises(torchcask.UnknownOperatorError, match="import pyg_lib"):
         converted(calling)

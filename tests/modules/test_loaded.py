@@ -16,7 +16,7 @@ import torchcask
 from tests.cases.modules import CASES, linear, model
 from tests.support.as_module import Shifted, call, same, tensors, through
 from tests.support.processes import command, python
-from tests.support.small import saved
+from tests.support.small import needs_cuda, saved
 from torchcask import UnsupportedError
 from torchcask.modules.layers import LAYERS
 
@@ -366,7 +366,7 @@ def test_torchs_layers_come_back_as_themselves():
         torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@needs_cuda
 @pytest.mark.parametrize(
     "name", [name for name in CASES if name not in ("constants", "caches_a_table")]
 )
@@ -387,7 +387,7 @@ def test_to_a_gpu_and_from_one(name):
                 same(*(call(each.train(training), moved[1]) for each in pair))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@needs_cuda
 def test_a_size_past_a_table_does_not_cost_the_gpu():
     forward = lambda self, x: x + self.table(torch.arange(x.shape[1], device=x.device))  # noqa: E731
     eager = model(forward, table=nn.Embedding(5, 4)).cuda()

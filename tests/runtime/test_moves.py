@@ -12,10 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import torchcask
 from tests.cases.programs import CASES, net
 from tests.support.forging import renamed
-from tests.support.small import export, loaded, mlp, reloaded, saved, trace
+from tests.support.small import export, loaded, mlp, needs_cuda, reloaded, saved, trace
 
 X = torch.linspace(-1, 1, 20).view(5, 4)
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
 def baking():

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import torchcask
-from tests.cases import more_scripts, scripts
+from tests.cases import more_scripts, quantized_scripts, scripts
 from tests.support.processes import python
 from tests.support.small import FORMATS, saved
 from tests.support.snapshots import script_behaviour, traced_shapes
 
-CASES = scripts.CASES | more_scripts.CASES
+CASES = scripts.CASES | more_scripts.CASES | quantized_scripts.CASES
 
 
 @pytest.mark.parametrize("name", CASES)

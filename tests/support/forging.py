@@ -2,6 +2,7 @@
 
 import io
 import json
+import zipfile
 
 import torchcask
 from tests.support.small import saved
@@ -70,3 +71,14 @@ def with_extension(data, required=False, **more_fields):
     extension = {"name": "example.made-up", "required": required, "sizes": [12, 0]}
     manifest.update(extensions=[extension], **more_fields)
     return packed(records | {"manifest.json": json.dumps(manifest).encode()}).getvalue()
+
+
+def edited(data, suffix, change):
+    """A zip of torch's, with `change` applied to each member whose name ends so."""
+    with (
+        zipfile.ZipFile(io.BytesIO(data)) as old,
+        zipfile.ZipFile(file := io.BytesIO(), "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, change(old.read(name)) if name.endswith(suffix) else old.read(name))
+    return file.getvalue()

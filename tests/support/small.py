@@ -2,11 +2,13 @@
 
 import io
 
+import pytest
 import torch
 from torch import nn
 
 import torchcask
 from tests.cases.programs import net
+from torchcask.cli.diff import differences
 
 FORMATS = [
     *(
@@ -17,6 +19,7 @@ FORMATS = [
     ("protobuf", "protobuf"),
 ]
 LAYOUTS = ["cask", "zip", "zip-deflated", "directory", "protobuf"]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 script, trace = torch.jit._script.script, torch.jit._trace.trace
 
 
@@ -55,3 +58,24 @@ def reloaded(program, **options):
 def both(program, **options):
     """The module from each loader."""
     return loaded(program, **options), reloaded(program, **options).module()
+
+
+def converted(data, **options):
+    torchcask.convert(io.BytesIO(data), dest := io.BytesIO(), **options)
+    return dest.getvalue()
+
+
+def pt2_of(ep):
+    torch.export.save(ep, file := io.BytesIO())
+    return file.getvalue()
+
+
+def jit_of(module):
+    torch.jit._serialization.save(module, file := io.BytesIO())
+    return file.getvalue()
+
+
+def differences_between(old, new):
+    """The lines of `diff`, for the bytes of two files."""
+    with torchcask.open(io.BytesIO(old)) as before, torchcask.open(io.BytesIO(new)) as after:
+        return list(differences(before, after, lambda _: None))

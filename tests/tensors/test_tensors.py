@@ -13,12 +13,10 @@ from torch import nn
 import torchcask
 from tests.cases.programs import CASES
 from tests.support.processes import python
-from tests.support.small import LAYOUTS, both, export, loaded, mlp, reloaded, saved
+from tests.support.small import LAYOUTS, both, export, loaded, mlp, needs_cuda, reloaded, saved
 from tests.support.snapshots import frozen
 from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.tensors.streaming import stream_to
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
 def holding(**tensors):

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import torchcask
 from tests.support.processes import command
-from tests.support.small import export, loaded, script
+from tests.support.small import differences_between, export, loaded, saved, script
 
 
 def classifier(name, **settings):
@@ -31,7 +31,6 @@ MODELS = {
     "ghostnet": lambda: timm.create_model("ghostnet_050", num_classes=7),
     "regnet": lambda: timm.create_model("regnety_002", num_classes=7),
     "lraspp": with_backbone("lraspp_mobilenet_v3_large"),
-    "center_crop": lambda: torchvision.transforms.CenterCrop(32),
 }
 DETECTORS = {
     "faster_rcnn": with_backbone("fasterrcnn_mobilenet_v3_large_fpn", **SMALL),
@@ -39,17 +38,38 @@ DETECTORS = {
 }
 
 
+def quantized_mobilenet():
+    model = torchvision.models.get_model("quantized_mobilenet_v2", num_classes=7).eval()
+    model.fuse_model()
+    model.qconfig = torch.ao.quantization.get_default_qconfig("x86")
+    torch.ao.quantization.prepare(model, inplace=True)(torch.rand(2, 3, 64, 64))
+    return torch.ao.quantization.convert(model)
+
+
+OTHERS = {
+    "center_crop": lambda: torchvision.transforms.CenterCrop(32),
+    "quantized": quantized_mobilenet,
+}
+
+
 @pytest.mark.filterwarnings("ignore:.*always returns:UserWarning")
-@pytest.mark.parametrize("name", MODELS | DETECTORS)
+@pytest.mark.parametrize("name", MODELS | DETECTORS | OTHERS)
 @torch.no_grad()
 def test_a_scripted_model_converts_and_gives_the_same_results(name, tmp_path):
-    jit_save(script((MODELS | DETECTORS)[name]().eval()), tmp_path / "m.pt")
+    jit_save(script((MODELS | DETECTORS | OTHERS)[name]().eval()), tmp_path / "m.pt")
     torchcask.convert(tmp_path / "m.pt", tmp_path / "m.cask")
-    ours, theirs = torchcask.load(tmp_path / "m.cask"), jit_load(tmp_path / "m.pt")
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    theirs = jit_load(tmp_path / "m.pt")
     x = torch.rand(2, 3, 96, 96)
-    got, want = (tree_leaves(m(list(x) if name in DETECTORS else x)) for m in (ours, theirs))
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    inputs = list(x) if name in DETECTORS else x
+    want = tree_leaves(theirs(inputs))
+    for jit in (True, False):
+        ours = torchcask.load(tmp_path / "m.cask", jit=jit)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(tree_leaves(ours(inputs)), want, rtol=0, atol=0)
+        assert not differences_between((tmp_path / "m.cask").read_bytes(), saved(ours))
+    if name in MODELS:
+        exported = torch.export.export(ours, (x,)).module()
+        torch.testing.assert_close(tree_leaves(exported(x)), want)
 
 
 class Suppress(torch.nn.Module):

@@ -131,7 +131,8 @@ def _check_trainable(learner: Learner, assembler: Assembler) -> None:
             raise _NotTrainable(blueprint.stored.untrainable, each)
     module = _changing_more(learner, assembler, True)
     if module is not None:
-        fault = f"the train() of {learner.inventory.describe(module)} raises, or changes more than modes."
+        described = learner.inventory.describe(module)
+        fault = f"the train() of {described} raises, or changes more than modes."
         raise _NotTrainable(fault, module)
 
 

@@ -22,7 +22,7 @@ def attribute_values(root: nn.Module) -> dict[str, object]:
     """By attribute path."""
     values = {}
     for path, module in root.named_modules():
-        fields: Any = module._torchcask.fields  # type: ignore[union-attr]
+        fields: Any = module._torchcask.fields
         for name in fields.keys() & vars(module).keys():
             values[f"{path}.{name}".lstrip(".")] = _snapshot(vars(module)[name])
     return values
