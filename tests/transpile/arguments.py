@@ -113,6 +113,14 @@ SPECIAL = {
         "values": tensors((), (2,)),
         "unsafe": among(False),
     },
+    r"aten::_convolution": {
+        "input": among(torch.arange(20.0).view(1, 2, 10)),
+        "weight": among(torch.arange(12.0).view(2, 2, 3)),
+        "bias": among(torch.ones(2)),
+        "groups": among(1),
+        "output_padding": among([0]),
+        **dict.fromkeys(("stride", "padding", "dilation"), among([1], [2])),
+    },
     r"aten::einsum": {"a": tensors((2, 3)), 0: among([0, 1]), 1: among([1, 0], [0])},
     r"aten::dequantize": {
         "qtensor": quantized,

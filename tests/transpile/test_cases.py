@@ -14,10 +14,10 @@ from tests.support.small import differences_between, loaded, saved
 from tests.support.snapshots import frozen, script_behaviour
 
 CASES = scripts.CASES | more_scripts.CASES | quantized_scripts.CASES
-# As for an eager model, export refuses a branch on data, and results that are not plain.
+# As for an eager model, export refuses a branch on data, results that are not plain, and state.
 NOT_FOR_EXPORT = {
     "typed_attributes", "frozen_with_list_constants", "nested_types", "stock_layers",
-    *quantized_scripts.CASES,
+    "attribute_mutation", *quantized_scripts.CASES,
 }  # fmt: skip
 # Every way into the JIT that Python has raises. `torch.ops` needs the two lookups that are left.
 WITHOUT_JIT = """

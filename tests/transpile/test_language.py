@@ -13,6 +13,7 @@ from torch._awaits import _Await
 from torch.jit._await import _awaitable, _awaitable_wait
 
 import torchcask
+from tests.cases.programs import net
 from tests.support.small import loaded, script, trace
 from tests.support.snapshots import frozen
 
@@ -239,7 +240,8 @@ def test_the_sizes_of_a_trace_stay_symbolic_through_a_file_of_torchs(tmp_path):
     def regroup(x):
         return x.reshape(x.size(0) * x.size(1) // 2, 2) / x.size(0), x.new_ones(x.size(1) + 1)
 
-    torch.jit._serialization.save(trace(regroup, torch.ones(4, 6)), str(tmp_path / "f.pt"))
+    traced = trace(net(lambda self, x: regroup(x)), torch.ones(4, 6))
+    torch.jit._serialization.save(traced, tmp_path / "f.pt")
     torchcask.convert(tmp_path / "f.pt", tmp_path / "f.cask")
     x = torch.randn(5, 8)
     assert frozen(torchcask.load(tmp_path / "f.cask", jit=False)(x)) == frozen(regroup(x))

@@ -199,6 +199,8 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "aten::is_contiguous.memory_format": lambda tensor, number: tensor.is_contiguous(
         memory_format=MEMBERS["MemoryFormat"][number]
     ),
+    # A trace adds cuDNN's flags, and torch 2.9 can then neither export nor compile free sizes.
+    **_overloads("aten::_convolution", "deprecated", lambda *given: torch.convolution(*given[:9])),
     "aten::numpy_T.a": _attribute("T"),
     "aten::matrix_H.a": _attribute("H"),
     "aten::mT.a": _attribute("mT"),
