@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 settings.register_profile(
     "seeded",
@@ -13,6 +14,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws on the literals of every module of ours that has been imported. Its examples
+# would then depend on which tests ran before, and a run could not be repeated.
+providers._get_local_constants = lambda: providers._local_constants
 torch.set_num_threads(1)
 
 

@@ -1,25 +1,21 @@
 """A seeded sample of what `make fuzz` does."""
 
-import functools
+from random import Random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from fuzz.mutations import mutate
 from fuzz.targets import TARGETS
 
 
-@functools.cache
-def seeds_of(name):
-    return TARGETS[name][1]()
-
-
 @pytest.mark.parametrize("name", TARGETS)
-@settings(max_examples=300)
-@given(random=st.randoms(use_true_random=True))
-def test_only_cask_errors_come_out_of_a_parser(name, random):
-    data = original = random.choice(seeds_of(name))
-    while data == original:
-        data = mutate(data, random)
-    TARGETS[name][0](data)
+def test_only_cask_errors_come_out_of_a_parser(name):
+    target, make_seeds = TARGETS[name]
+    seeds = make_seeds()
+    for number in range(300):
+        print(number)  # to be shown with a failure
+        random = Random(number)
+        data = original = random.choice(seeds)
+        while data == original:
+            data = mutate(data, random)
+        target(data)

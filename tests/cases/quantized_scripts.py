@@ -91,6 +91,12 @@ def quantized_recurrent():
 
 
 @case
+def quantized_recurrent_trace():
+    x = torch.randn(5, 2, 4)
+    return trace(quantization.quantize_dynamic(Recurrent()), x), forward_calls(x)
+
+
+@case
 def quantized_to_16_bits():
     model = quantization.quantize_dynamic(Recurrent(), {nn.LSTM, nn.GRU, nn.Linear}, torch.float16)
     return script(model), forward_calls(torch.randn(5, 2, 4))

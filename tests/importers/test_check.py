@@ -132,8 +132,34 @@ def test_torchscript_goes_on_to_pt2_with_free_sizes(tmp_path, capture):
     assert torch.equal(torch.export.load(tmp_path / "m.pt2").module()(x), model(x))
 
 
-def test_a_method_that_changes_an_attribute_is_not_exported(tmp_path):
-    data = jit_of(scripts.CASES["attribute_mutation"]()[0])
+def sets_what_the_example_has(self, x):
+    y = x * self.count
+    self.count = x.size(0)
+    return y
+
+
+def returns_the_old_buffer(self, x):
+    old = self.last
+    self.last = x * 1
+    return old
+
+
+def writes_into_a_plain_tensor(self, x):
+    return x + self.plain.add_(1)
+
+
+def grows_a_list(self, x):
+    self.seen.append(1)
+    return x * len(self.seen)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [sets_what_the_example_has, returns_the_old_buffer, writes_into_a_plain_tensor, grows_a_list],
+)
+def test_a_method_that_changes_an_attribute_is_not_exported(tmp_path, forward):
+    state = {"count": 3, "last": nn.Buffer(torch.zeros(3)), "plain": torch.zeros(3), "seen": [0]}
+    data = jit_of(script(net(forward, **state)))
     with pytest.raises(UnsupportedError, match="changes the attribute"):
         torchcask.convert(io.BytesIO(data), tmp_path / "m.pt2", example=torch.ones(3))
     assert not list(tmp_path.iterdir())

@@ -62,7 +62,7 @@ SETTING = b"self.in_channels = (state)[0]"
 )
 def test_a_setstate_that_does_more_than_pack_needs_trust(old, new):
     data = jit_of(CASES["quantized_convolutions"]()[0])
-    changed = edited(data, "conv.py", lambda code: code.replace(old, new))
+    changed = edited(data, ".py", lambda code: code.replace(old, new))
     with pytest.raises(ForbiddenError, match=r"__setstate__.*--trust"):
         converted(changed)
 

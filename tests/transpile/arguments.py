@@ -1,7 +1,6 @@
 """Seeded arguments for any of the interpreter's operators, with many edge cases.
 
-Each maker is a function of a `random.Random`. Hypothesis is not used here: it draws on the literals
-of whichever modules are imported, so its examples would depend on the tests that ran before.
+Each maker is a function of a `random.Random`.
 """
 
 import itertools

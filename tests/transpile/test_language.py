@@ -99,6 +99,10 @@ def conversions(scale: float, sizes: List[int], pair: Tuple[float, bool], bias: 
     return str(scale), sizes + [1], pair, bias  # noqa: RUF005
 
 
+def percents(n: int):
+    return "%d of %s" % (n, "all"), "layer%s" % (n,), "%s" % [n]  # noqa: UP031
+
+
 def counted(log: List[int]) -> int:
     log.append(len(log))
     return len(log)
@@ -135,6 +139,7 @@ CALLS = {
     gradients: [(X,)],
     refinement: [(True, None), (2, [1]), ((1, "a"), {"k": 2.0}), (["a", "b"], None), (X, None)],
     conversions: [(2, (3, 4), [1, 0], 3), (0.1, X.shape, (1.5, True), None)],
+    percents: [(3,)],
     awaits: [()],
     moved: [(Point(1.0, 2.0), Speed.FAST), ((3, 4), Speed.SLOW)],
 }

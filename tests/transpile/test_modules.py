@@ -166,10 +166,53 @@ def test_hooks_see_each_call_of_a_traced_submodule():
         module.skip.register_forward_hook(print)
 
 
+@pytest.mark.parametrize("branch", [lambda drop: drop, lambda drop: nn.Sequential(drop, nn.Tanh())])
+def test_a_traced_dropout_beside_a_residual_cannot_change_it(branch):
+    inner = nn.Sequential(branch(nn.Dropout()))
+    eager = net(lambda self, x: self.last(x + self.inner(x).sin()), inner=inner, last=nn.Dropout())
+    module = loaded(trace(eager.eval(), X), jit=False)
+    parent = next(
+        each for each in module.modules() if type(each._modules.get("0")).__name__ == "Dropout"
+    )
+    with pytest.raises(UnsupportedError, match="may have returned its input"):
+        parent[0] = nn.Tanh()
+    seen = []
+    parent[0].register_forward_hook(lambda _, __, output: seen.append(output))
+    module.last = eager.last = nn.Tanh()
+    assert torch.equal(module(X), eager(X))
+    assert torch.equal(*seen, X)
+    parent[0].register_forward_hook(lambda _, __, output: output * 2)
+    with pytest.raises(UnsupportedError, match="may have returned its input"):
+        module(X)
+
+
+def test_a_traced_weight_that_only_the_parent_reads_can_be_pruned():
+    eager = net(lambda self, x: x @ self.layer.weight, layer=nn.Linear(4, 4))
+    module = loaded(trace(eager, X), jit=False)
+    for model in (eager, module):
+        prune.l1_unstructured(model.layer, "weight", 0.5)
+    assert torch.equal(module(X), eager(X))
+
+
+class Clamped(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-0.1, 0.1)
+        return x @ self.weight
+
+
+def test_saving_as_a_model_keeps_a_block_without_gradients():
+    eager = Clamped(4, 4)
+    data = saved(loaded(script(eager), jit=False), example=(X,))
+    assert torch.equal(torchcask.load(io.BytesIO(data))(X), eager(X))
+
+
 def test_what_a_trace_has_baked_in_is_refused():
     _, module = pair("trace")
     with pytest.raises(UnsupportedError, match=r"batch_norm in 'stem\.1'"):
         module.train()
+    with pytest.raises(UnsupportedError, match="dropout in this module"):
+        module.stem[2].training = True
     assert not any(each.training for each in module.modules())
     frozen = loaded(freeze(trace(nn.Linear(4, 4).eval(), X)), jit=False)
     for attempt in (frozen.train, frozen.double):
@@ -181,6 +224,8 @@ def test_what_a_trace_has_baked_in_is_refused():
     assert module[0].weight is module[1].weight
     with pytest.raises(UnsupportedError, match="tied"):
         module[0].weight = nn.Parameter(torch.ones(4, 4))
+    with pytest.raises(UnsupportedError, match="tied"):
+        module[0] = nn.Linear(4, 4)
 
 
 @pytest.mark.parametrize("change", CHANGES[:2] + CHANGES[4:5])

@@ -15,7 +15,7 @@ from torchcask.errors import CaskError, InputError, UnsupportedError
 from torchcask.modules.exporting import export_method
 from torchcask.runtime.options import LoadOptions
 from torchcask.schema.script import Script
-from torchcask.transpile.snapshots import attribute_values
+from torchcask.transpile.state import assigned_attribute, attribute_values
 
 
 def export_script(
@@ -34,7 +34,7 @@ def export_calls(
     options.jit = False
     program = store.program(store.first_program())
     if isinstance(program, Script) and options.device != "meta":
-        _refuse_changing_state(load_module(store, options), calls)
+        _refuse_changing_state(program, load_module(store, options), calls)
     root = load_module(store, options)
     programs = [_export(root, call) for call in calls]
     for each in programs:
@@ -42,9 +42,12 @@ def export_calls(
     return programs
 
 
-def _refuse_changing_state(root: torch.nn.Module, calls: Sequence[Call]) -> None:
+def _refuse_changing_state(script: Script, root: torch.nn.Module, calls: Sequence[Call]) -> None:
     """Export would give a program that repeats the first call for ever. `root` is used up."""
     for call in copy.deepcopy(calls):
+        assigned = assigned_attribute(script, call.method)
+        if assigned is not None:
+            raise _state_refusal(call, assigned)
         before = attribute_values(root)
         try:
             with torch.random.fork_rng(devices=()):
@@ -56,10 +59,14 @@ def _refuse_changing_state(root: torch.nn.Module, calls: Sequence[Call]) -> None
             raise InputError(f"{call.method} failed ({cause}). Check its inputs.") from error
         for name, value in attribute_values(root).items():
             if value != before.get(name):
-                raise UnsupportedError(
-                    f"{call.method} changes the attribute {name!r}, and an exported program keeps "
-                    "only buffers from call to call. Keep the cask, and load it with jit=False."
-                )
+                raise _state_refusal(call, name)
+
+
+def _state_refusal(call: Call, attribute: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{call.method} changes the attribute {attribute!r}, and an exported program keeps only "
+        "what it writes into its buffers. Keep the cask, and load it with jit=False."
+    )
 
 
 def _export(root: torch.nn.Module, call: Call) -> ExportedProgram:

@@ -37,7 +37,7 @@ from torchcask.script.types import is_named_tuple
 # more of the file's code.
 _PROGRAM = re.compile(r"version|byteorder|(data|constants)\.pkl|(\.data|code|data|constants)/.*")
 _HOOKS = re.compile(rb"^ +__forward(_pre)?_hooks__ = \[[^\]]", re.MULTILINE)
-_NATIVE_CLASS = re.compile(rb"(__torch__\.torch\.classes[^\n]{0,200})\n([^\n]{0,200})\n")
+_NATIVE_CLASS = re.compile(rb"c(__torch__\.torch\.classes[\w.]{0,200})\n(\w{1,200})\n")
 _OPERATOR_CALL = re.compile(rb"(?<![\w.])ops\.(\w+)\.(\w+)\(")
 
 
@@ -114,10 +114,10 @@ def _shaped(declared: JitType, example: Any, homes: Homes) -> JitType:
 def _refuse_native(data: bytes) -> None:
     """A pickle spells a class as its module and its name, each on a line."""
     for module, cls in set(_NATIVE_CLASS.findall(data)):
-        name = b".".join((module, cls)).decode(errors="replace")
+        name = b".".join((module, cls)).decode()
         if name not in PACKED_CLASSES:
             raise UnsupportedError(
-                f"it holds a {name.removeprefix('__torch__.')[:200]}, a native class whose state "
+                f"it holds a {name.removeprefix('__torch__.')}, a native class whose state "
                 "is opaque. Convert the module from before optimize_for_mobile or any other "
                 "back end changed it; or keep that state in tensors, and script it again."
             )

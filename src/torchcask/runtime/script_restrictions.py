@@ -28,13 +28,17 @@ class Restrictions:
     """Those of one module.
 
     Attributes:
+        type_index: The row of its type.
         facts: What its graphs have baked in.
         kinds: The kind of each of the file's tensors, by row.
         is_on_meta: Whether the graphs have devices or constants on `meta`.
         tied: Its weights that a graph reads under another name, or reads for others too.
     """
 
-    def __init__(self, facts: Facts, kinds: Mapping[int, TensorKind], is_on_meta: bool) -> None:
+    def __init__(
+        self, type_index: int, facts: Facts, kinds: Mapping[int, TensorKind], is_on_meta: bool
+    ) -> None:
+        self.type_index = type_index
         self.facts = facts
         self.kinds = kinds
         self.is_on_meta = is_on_meta
@@ -52,7 +56,9 @@ def restrictions_of(
     has_constants = any(weight.is_constant for weight in manifest.weights)
     is_on_meta = options.device == "meta" and (has_constants or bool(script.devices()))
     facts = {each.type: Facts(script, script.types[each.type]) for each in script.objects}
-    found = [Restrictions(facts[each.type], kinds, is_on_meta) for each in script.objects]
+    found = [
+        Restrictions(each.type, facts[each.type], kinds, is_on_meta) for each in script.objects
+    ]
     holders: dict[Argument, list[tuple[Restrictions, str]]] = {}
     for restrictions, each in zip(found, script.objects, strict=True):
         for field, value in zip(script.types[each.type].fields, each.values, strict=False):
@@ -74,17 +80,20 @@ def _of(module: nn.Module) -> Restrictions | None:
 def check_mode(root: nn.Module, training: bool) -> None:
     """Raises, before any flag has changed, unless the whole tree can take the mode."""
     for path, module in root.named_modules():
-        restrictions = _of(module)
-        if restrictions is None or getattr(module, "training", None) == training:
-            continue
-        if training and not restrictions.facts.has_mode:
-            raise UnsupportedError(
-                f"a TorchScript module cannot train once it is frozen. {CHANGE_THE_SOURCE}"
-            )
-        layer = restrictions.facts.baked_layers.get(not training)
-        if layer:
-            place = repr(path) if path else "the root module"
-            raise mode_refusal(f"{layer} in {place}", training, "trace")
+        _check_own_mode(module, training, repr(path) if path else "the root module")
+
+
+def _check_own_mode(module: nn.Module, training: bool, place: str) -> None:
+    restrictions = _of(module)
+    if restrictions is None or getattr(module, "training", None) == training:
+        return
+    if training and not restrictions.facts.has_mode:
+        raise UnsupportedError(
+            f"a TorchScript module cannot train once it is frozen. {CHANGE_THE_SOURCE}"
+        )
+    layer = restrictions.facts.baked_layers.get(not training)
+    if layer:
+        raise mode_refusal(f"{layer} in {place}", training, "trace")
 
 
 def check_conversion(
@@ -114,16 +123,26 @@ def check_assignment(module: nn.Module, name: str, value: object) -> None:
     restrictions = _of(module)
     if restrictions is None:
         return
-    if name in restrictions.tied:
+    if name == "training":
+        _check_own_mode(module, bool(value), "this module")
+    if name in restrictions.tied or _has_tied_weight(module, name, value):
         raise UnsupportedError(
-            f"{name!r} is tied to another weight, and the graph cannot tell them apart. Copy the "
-            "new values into it, as load_state_dict does without assign=True."
+            f"{name!r} is or has a weight that is tied to another, and the graph cannot tell them "
+            "apart. Copy the new values into it, as load_state_dict does without assign=True."
         )
     if restrictions.is_on_meta and isinstance(value, torch.Tensor) and not value.is_meta:
         raise UnsupportedError(
             "the module's graphs are on the device meta, and cannot compute with real weights. "
             "Load the file on a real device."
         )
+
+
+def _has_tied_weight(parent: nn.Module, name: str, replacement: object) -> bool:
+    """Whether a submodule of this name would take a tied weight away with it."""
+    old = parent._modules[name] if name in parent._modules else None  # noqa: SIM401
+    if old is None or old is replacement:
+        return False
+    return any(each.tied for each in filter(None, map(_of, old.modules())))
 
 
 def check_assigning_all(root: nn.Module, values: Iterable[object]) -> None:

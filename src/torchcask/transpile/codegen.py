@@ -253,10 +253,8 @@ class _Writer(FunctionWriter):
 
     def _enter(self, statement: Statement, outputs: range) -> None:
         (value,) = statement.inputs
-        is_autocast = self._type_of(value).python_name in objects.AUTOCASTS
-        context = self._call(
-            objects.as_autocast if is_autocast else objects.as_object, self._read(value)
-        )
+        make = objects.CONTEXTS.get(self._type_of(value).python_name, objects.as_object)
+        context = self._call(make, self._read(value))
         self._assign(outputs, self._call(objects.enter, "_w0", context))
 
     def _exit(self, _: Statement, outputs: range) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # The keyword by which a module's caller chooses one of its several `forward`s.
 _VARIANT = "_torchcask_variant"
+_UNCLEAR = "it may have returned its input, and the trace cannot tell the uses of the two apart"
 
 
 class ScriptedModule(GeneratedModule):
@@ -48,20 +49,20 @@ class ScriptedModule(GeneratedModule):
             restrictions.check_assigning_all(self, state_dict.values())
         return super().load_state_dict(state_dict, strict, assign)
 
-    def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
-        self._torchcask_check_hook()
-        return super().register_forward_hook(*args, **kwargs)
+    def register_forward_hook(self, hook: Callable[..., Any], **options: Any) -> Any:
+        return super().register_forward_hook(self._torchcask_hook(hook), **options)
 
-    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
-        self._torchcask_check_hook()
-        return super().register_forward_pre_hook(*args, **kwargs)
+    def register_forward_pre_hook(self, hook: Callable[..., Any], **options: Any) -> Any:
+        return super().register_forward_pre_hook(self._torchcask_hook(hook), **options)
 
-    def _torchcask_check_hook(self) -> None:
-        if self._torchcask.boundary.is_bypassed:
+    def _torchcask_hook(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        # The original of a module without a `forward` ran no hook either.
+        if self._torchcask.variants and self._torchcask.boundary.is_bypassed:
             raise UnsupportedError(
                 f"the trace passes no tensor through this {type(self).__name__}, so a hook on it "
                 "would have no effect. Hook the module before or after it."
             )
+        return functools.partial(_only_looking, hook) if _has_unclear_result(self) else hook
 
     def __setattr__(self, name: str, value: Any) -> None:
         convert = self._torchcask.attribute_converter(name)
@@ -94,8 +95,22 @@ class ScriptedModule(GeneratedModule):
         if declared is None or isinstance(new, declared.cls):
             return
         obstacle = declared.boundary.obstacle(blueprint.boundary)
+        if not obstacle and _has_unclear_result(self._modules.get(name)):
+            obstacle = _UNCLEAR
         if obstacle:
             _refuse(f"the submodule {name!r} cannot be replaced: {obstacle}")
+
+
+def _has_unclear_result(module: nn.Module | None) -> bool:
+    if not isinstance(module, ScriptedModule) or module._torchcask.boundary.is_scripted:
+        return False
+    own = vars(module)[restrictions.RESTRICTIONS]
+    return own.type_index in module._torchcask.program.unclear_types
+
+
+def _only_looking(hook: Callable[..., Any], module: nn.Module, *values: Any) -> None:
+    if hook(module, *values) is not None:
+        _refuse(f"a hook cannot change what goes through this {type(module).__name__}: {_UNCLEAR}")
 
 
 def _serves_a_weight(blueprint: "Blueprint", name: str) -> bool:

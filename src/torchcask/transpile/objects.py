@@ -31,10 +31,6 @@ _OF_OBJECTS = frozenset(
         mul ne or pow setitem sub truediv xor
     """.split()  # noqa: SIM905
 )
-AUTOCASTS = tuple(
-    Global(f"torch.{package}.autocast_mode", "autocast")
-    for package in ("amp", "cpu.amp", "cuda.amp")
-)
 
 
 def member_name(owner: ScriptType, name: str) -> str:
@@ -82,10 +78,19 @@ def as_packed(value: Any) -> Any:
     return value
 
 
-def as_autocast(value: Any) -> Any:
+def _as_autocast(value: Any) -> Any:
     """The class does nothing in a script: the JIT finds its blocks, and adds the casts."""
     settings = as_object(value)
     return torch.autocast(settings.device, DTYPES[settings.fast_dtype], settings._enabled)
+
+
+# For torch's own contexts, what makes the real one. Tracers and compilers know those.
+CONTEXTS: dict[Global, Callable[[Any], Any]] = {
+    Global("torch.amp.autocast_mode", "autocast"): _as_autocast,
+    Global("torch.cpu.amp.autocast_mode", "autocast"): _as_autocast,
+    Global("torch.cuda.amp.autocast_mode", "autocast"): _as_autocast,
+    Global("torch.autograd.grad_mode", "no_grad"): lambda _: torch.no_grad(),
+}
 
 
 def enter(exits: list[Callable[..., Any]], context: Any) -> Any:

@@ -19,6 +19,7 @@ from torchcask.transpile.codegen import generate
 from torchcask.transpile.linking import link_operators
 from torchcask.transpile.module import ScriptedModule, ScriptedSequence, choosing_forward
 from torchcask.transpile.objects import ScriptedObject, enum_class, field_name, member_name
+from torchcask.transpile.passing import types_with_unclear_results
 from torchcask.transpile.types import Converter, Types
 from torchcask.values.arguments import decode_argument
 from torchcask.values.classes import tuple_class
@@ -75,6 +76,10 @@ class Program:
         # The process that unpickles it may have other operators, so it links them again.
         settings = (self.script, self._policy, self.devices)
         return _compiled, (settings, self.constants, self.integer_constants)
+
+    @functools.cached_property
+    def unclear_types(self) -> set[int]:
+        return types_with_unclear_results(self.script)
 
     def class_of(self, index: int) -> Any:
         """The Python class of a module, a class, an enum or a named tuple."""

@@ -77,7 +77,8 @@ def _format(template: str, *arguments: Any) -> str:
 
 
 def _percent_format(template: str, *arguments: Any) -> str:
-    remaining = list(reversed(arguments))
+    is_tuple = len(arguments) == 1 and isinstance(arguments[0], tuple)
+    remaining = list(reversed(arguments[0] if is_tuple else arguments))
 
     def fill(field: re.Match[str]) -> str:
         if field[1] == "%":

@@ -278,7 +278,7 @@ MAKING_TENSORS: dict[str, Callable[..., Any]] = {
     "prim::type": _attribute("type"),
     "prim::index": _attribute("index"),
     "aten::is_grad_enabled": torch.is_grad_enabled,
-    "aten::set_grad_enabled": C._set_grad_enabled,
+    "aten::set_grad_enabled": lambda enabled: torch.set_grad_enabled(enabled),
     "aten::is_autocast_enabled": lambda: torch.is_autocast_enabled("cuda"),
     "aten::is_autocast_cpu_enabled": lambda: torch.is_autocast_enabled("cpu"),
     "aten::get_autocast_dtype": lambda kind: NUMBERS[torch.get_autocast_dtype(kind)],
