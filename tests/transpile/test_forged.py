@@ -116,6 +116,16 @@ def test_an_operator_that_the_interpreter_has_lost_runs_as_its_equivalent():
     assert not isinstance(module, torch.jit._script.ScriptModule)
 
 
+def test_an_operator_with_an_argument_that_its_equivalent_lacks_is_named_by_the_load():
+    def add_argument(program):
+        operator = next(each for each in program["operators"] if each[0] == "aten::neg.int")
+        operator[1] = "aten::neg.int(int a, int b) -> int"
+        program["types"][0]["methods"][0]["body"][1][0][1] = [1, 1]
+
+    with pytest.raises(torchcask.VersionError, match=r"aten::neg\.int has changed"):
+        torchcask.load(forged(function("def f(n: int):\n  return -n\n"), program=add_argument))
+
+
 def test_nesting_that_python_cannot_compile_is_refused():
     loops = "".join(f"{' ' * depth}for i{depth} in range(n):\n" for depth in range(1, 25))
     nested = function(f"def f(n: int):\n total = 0\n{loops}{' ' * 25}total += 1\n return total\n")

@@ -81,14 +81,15 @@ class Facts:
         """Freezing takes the training flag away, unless it is told to keep it."""
         return any(field.name == "training" for field in self._stored.fields)
 
-    def reads(self, attribute: str) -> bool:
-        """Whether one of its own methods reads an attribute of this name."""
-        return any(
-            self._script.operators[statement.operator].name == "prim::GetAttr"
+    @functools.cached_property
+    def attributes_read(self) -> set[str]:
+        """By its own methods."""
+        return {
+            attribute_name(statement)
             for body in self._bodies
             for statement in body.walk()
-            if attribute_name(statement) == attribute
-        )
+            if self._script.operators[statement.operator].name == "prim::GetAttr"
+        }
 
     @functools.cached_property
     def baked_layers(self) -> dict[bool | None, str]:

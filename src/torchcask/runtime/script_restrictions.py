@@ -66,7 +66,7 @@ def restrictions_of(
                 holders.setdefault(value, []).append((restrictions, field.name))
     # Tracing reads a tied weight under only one of its names.
     for tie in holders.values():
-        if len(tie) > 1 and not all(holder.facts.reads(name) for holder, name in tie):
+        if len(tie) > 1 and not all(name in holder.facts.attributes_read for holder, name in tie):
             for holder, name in tie:
                 holder.tied.add(name)
     return found

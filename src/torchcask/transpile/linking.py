@@ -1,6 +1,7 @@
 """Finds what to call for each of a script's operators, or names one that needs the JIT."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torchcask.errors import InvalidError, UnsupportedError
 from torchcask.operators.linking import Linker
 from torchcask.operators.policy import Policy
+from torchcask.operators.traits import parameters_of
 from torchcask.runtime.script_facts import given_parameters
 from torchcask.schema.program import Operator
 from torchcask.schema.script import Script
@@ -59,6 +61,8 @@ def _link(script: Script, index: int, linker: Linker, policy: Policy) -> Link:
             return Link(syntax=primitive)
         equivalent = find_equivalent(stored)
         if equivalent and not linker.upgrades(stored):
+            if not _takes(equivalent, len(parameters_of(stored))):
+                raise linker.changed(stored, f"its equivalent does not fit {stored.schema}")
             return Link(function=equivalent)
     if stored.namespace == "prim":
         raise _needs_jit(stored)
@@ -70,6 +74,12 @@ def _link(script: Script, index: int, linker: Linker, policy: Policy) -> Link:
     is_opaque = stored.namespace == "quantized" or stored.name in _ON_PACKED_SEQUENCES
     function = _never_compiled(link.op) if is_opaque else link.op
     return Link(function=function, signature=parse_signature(stored.schema), running=link.running)
+
+
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    """Whether it takes so many arguments. A later torch may give an operator more."""
+    code = getattr(function, "__code__", None)
+    return code is None or bool(code.co_flags & inspect.CO_VARARGS) or count <= code.co_argcount
 
 
 def _never_compiled(op: Callable[..., Any]) -> Callable[..., Any]:

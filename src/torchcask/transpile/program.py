@@ -12,7 +12,7 @@ from torchcask.operators.policy import Policy
 from torchcask.runtime.script_facts import as_constant
 from torchcask.schema import arguments as a
 from torchcask.schema.arguments import Argument
-from torchcask.schema.script import Field, Script, ScriptType, parse_reference
+from torchcask.schema.script import Field, Object, Script, ScriptType, parse_reference
 from torchcask.schema.script_sharing import first_of_each_kind
 from torchcask.transpile.boundaries import Boundary, variants
 from torchcask.transpile.codegen import generate
@@ -52,11 +52,18 @@ class Program:
         self._policy = policy
         self._available: Mapping[str, Any] = {}
         self._other_classes: dict[int, Any] = {}
+        self._with_names: set[int] = set()  # the types that have a named tuple in them
+        for index, stored in enumerate(script.types):
+            if stored.kind == "NamedTuple" or not self._with_names.isdisjoint(stored.items):
+                self._with_names.add(index)
         for index, first in enumerate(first_of_each_kind(script)):
             if first != index:
                 self.blueprints[index] = self.blueprints[first]
             elif script.types[index].kind in ("Module", "Class"):
                 self.blueprints[index] = Blueprint(self, index)
+        for each in script.objects:
+            if each.type in self.blueprints:
+                self.blueprints[each.type].objects.append(each)
 
     def compile(self, available: Mapping[str, Any], integers: Mapping[Argument, int]) -> "Program":
         """Gives the classes their methods. Of `available`, it keeps only what the code holds."""
@@ -108,8 +115,9 @@ class Program:
 
     def moved(self, argument: Argument) -> Argument:
         def move(leaf: Argument) -> Argument:
-            is_device = isinstance(leaf, a.Device)
-            return a.Device(self.devices.get(leaf.name, leaf.name)) if is_device else leaf  # type: ignore[union-attr]
+            if isinstance(leaf, a.Device):
+                return a.Device(self.devices.get(leaf.name, leaf.name))
+            return leaf
 
         return a.map_leaves(argument, move) if self.devices else argument
 
@@ -123,11 +131,7 @@ class Program:
 
     def named_tuple_converter(self, index: int) -> Converter | None:
         """For a type with a named tuple in it, since a stored value has only plain tuples."""
-        return self.types.converter(index, "a stored value") if self._has_names(index) else None
-
-    def _has_names(self, index: int) -> bool:
-        stored = self.script.types[index]
-        return stored.kind == "NamedTuple" or any(map(self._has_names, stored.items))
+        return self.types.converter(index, "a stored value") if index in self._with_names else None
 
     def variant(self, index: int, method: str) -> str | None:
         """The `forward` to call for this method of a module. None if it is another method."""
@@ -164,6 +168,7 @@ class Blueprint:
     def __init__(self, program: Program, index: int) -> None:
         self.program = program
         self.index = index
+        self.objects: list[Object] = []  # the stored ones of this type
         self.stored = stored = program.script.types[index]
         self.fields = {field_name(stored, field.name): field for field in stored.fields}
         self.variants = variants(stored) if stored.kind == "Module" else {}
@@ -233,21 +238,8 @@ class Blueprint:
         """
         if self.stored.kind != "Module" or not {FLAT_WEIGHTS, _FLAT_NAMES} <= self.fields.keys():
             return False
-        script = self.program.script
-        for each in script.objects:
-            if self.program.blueprints.get(each.type) is self:
-                values = dict(zip(self.fields, each.values, strict=True))
-                weights = values[FLAT_WEIGHTS]
-                names = values[_FLAT_NAMES]
-                if not (isinstance(weights, a.List) and isinstance(names, a.List)):
-                    return False
-                named = (
-                    values.get(name.text) if isinstance(name, a.Text) else None
-                    for name in names.items
-                )
-                if tuple(named) != weights.items or None in weights.items:
-                    return False
-        return True
+        rows = (dict(zip(self.fields, each.values, strict=True)) for each in self.objects)
+        return all(map(_lists_named_weights, rows))
 
     def attribute_converter(self, name: str) -> Converter | None:
         """For a plain attribute, which a user may assign. None for any other name."""
@@ -260,6 +252,15 @@ class Blueprint:
 
 def _blueprint(program: Program, index: int) -> Blueprint:
     return program.blueprints[index]
+
+
+def _lists_named_weights(values: Mapping[str, Argument]) -> bool:
+    weights = values[FLAT_WEIGHTS]
+    names = values[_FLAT_NAMES]
+    if not (isinstance(weights, a.List) and isinstance(names, a.List)) or None in weights.items:
+        return False
+    texts = [name.text if isinstance(name, a.Text) else "" for name in names.items]
+    return tuple(map(values.get, texts)) == weights.items
 
 
 def _flat_weights(module: nn.Module) -> list[Any]:
