@@ -13,26 +13,20 @@ def method(self, _p0, _p1):
 
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, ClassVar, cast
 
 import torch
 
-from torchcask.errors import InvalidError, UnsupportedError
+from torchcask.errors import UnsupportedError
 from torchcask.modules.builtins import BUILTINS
-from torchcask.modules.source import FunctionWriter
 from torchcask.runtime.script_facts import attribute_name
 from torchcask.schema import arguments as a
 from torchcask.schema import model
 from torchcask.schema.arguments import Argument
-from torchcask.schema.model_verifier import is_parameter_name
-from torchcask.schema.program import Node
 from torchcask.schema.script import Block, Method, ScriptType, Statement
-from torchcask.transpile import objects, sizes
-from torchcask.transpile.enumerations import MEMBERS, to_number
+from torchcask.transpile import objects
+from torchcask.transpile.calls import OperatorWriter
 from torchcask.transpile.equivalents import control
-from torchcask.transpile.equivalents.tensors import new_tensor, number_to_tensor
-from torchcask.transpile.flow import Flow
-from torchcask.transpile.linking import Link
 from torchcask.transpile.module import call_variant
 
 if TYPE_CHECKING:
@@ -40,14 +34,6 @@ if TYPE_CHECKING:
 
 # The trip count of a `while` loop.
 _ENDLESS = 2**63 - 1
-# The kinds of value that are deleted after their last use, since they may hold a tensor's memory.
-_LARGE = ("Tensor", "List", "Tuple", "NamedTuple", "Dict", "Optional", "Union", "Any")
-# The operators to which Python can pass a number for a tensor, which then promotes as a number.
-_TAKING_NUMBERS = frozenset(
-    f"aten::{name}{in_place}"
-    for name in ("add", "sub", "mul", "div", "floor_divide", "true_divide", "copy")
-    for in_place in ("", "_")
-)
 _RECEIVERS = {
     "Class": objects.as_object,
     "Interface": objects.as_object,
@@ -69,38 +55,8 @@ def generate(method: Method, body: Block, program: "Program") -> types.FunctionT
         ) from None
 
 
-def _python_parameters(method: Method) -> list[model.Parameter]:
-    """A parameter keeps a generated name if Python cannot take its own."""
-    parameters: list[model.Parameter] = []
-    taken: set[str] = set()
-    for index, each in enumerate(method.parameters):
-        is_usable = is_parameter_name(each.name) and each.name not in taken
-        taken.add(each.name)
-        previous = parameters[-1] if parameters else model.Parameter("")
-        kind: model.ParameterKind = "keyword" if each.keyword_only else previous.kind
-        if previous.default and not each.default and kind != "keyword":
-            raise InvalidError("a parameter without a default follows one that has one")
-        name = each.name if is_usable else f"_p{index}"
-        parameters.append(model.Parameter(name, kind, each.default or ()))
-    return parameters
-
-
-class _Writer(FunctionWriter):
-    """A value's number is its name. `_values` has that name for each, or else its constant."""
-
-    def __init__(self, method: Method, body: Block, program: "Program") -> None:
-        super().__init__(_python_parameters(method), program.devices)
-        self._method = method
-        self._body = body
-        self._program = program
-        self._flow = Flow(body, program.script.operators)
-        self._values: list[Argument] = []
-        self._temporaries: set[int] = set()  # the values that have a variable of their own
-        self._modules: set[Argument] = set()  # the values that are known to be modules
-        # The tensors that are held as plain numbers: sizes, and the numbers of a trace.
-        self._numbers: set[int] = set()
-        self._integers: dict[int, Argument] = {}  # what stands for each that is known to be one
-        self._indent = " "
+class _Writer(OperatorWriter):
+    """Adds the statements that become Python's own syntax."""
 
     def write(self) -> None:
         self._define(self._body.inputs)
@@ -114,47 +70,6 @@ class _Writer(FunctionWriter):
             if convert:
                 self._line(f"{name} = {self.add_global(convert)}({name})")
         self._function_body(self._body)
-
-    # Values and lines
-
-    def _line(self, text: str) -> None:
-        self.lines.append(self._indent + text)
-
-    def _type_of(self, value: int) -> ScriptType:
-        return self._program.script.types[self._flow.types[value]]
-
-    def _define(self, types: Sequence[int]) -> range:
-        start = len(self._values)
-        self._values += map(str, range(start, start + len(types)))
-        return range(start, len(self._values))
-
-    def _read(self, value: int) -> str:
-        expression = self.expression(self._values[value])
-        if value in self._numbers:
-            return f"{self.shared(number_to_tensor)}({expression})"
-        return expression
-
-    def _listed(self, values: Sequence[int]) -> str:
-        return "".join(f"{self._read(value)}, " for value in values)
-
-    def _call(self, function: Callable[..., Any], *arguments: str) -> str:
-        return f"{self.shared(function)}({', '.join(arguments)})"
-
-    def _text(self, text: str) -> str:
-        return self.constant(a.Text(text))
-
-    def _assign(self, outputs: Sequence[int], expression: str, unpacks: bool = False) -> None:
-        self._temporaries.update(outputs)
-        targets = ", ".join(self.variable(str(value)) for value in outputs)
-        if unpacks or len(outputs) > 1:
-            targets = f"[{targets}]"
-        self._line(f"{targets} = {expression}" if targets else expression)
-
-    def _delete(self, values: Sequence[int]) -> None:
-        large = (value for value in values if self._type_of(value).kind in _LARGE)
-        names = [self.variable(str(value)) for value in large if value in self._temporaries]
-        if names:
-            self._line(f"del {', '.join(names)}")
 
     # Blocks
 
@@ -259,96 +174,6 @@ class _Writer(FunctionWriter):
 
     def _exit(self, _: Statement, outputs: range) -> None:
         self._assign(outputs, self._call(objects.leave, "_w0"))
-
-    # Operators
-
-    def _on_sizes(self, statement: Statement, outputs: range) -> bool:
-        """Writes the statement as one on plain integers, if it can be."""
-        name = self._program.script.operators[statement.operator].name
-        inputs = statement.inputs
-        if len(outputs) != 1 or not inputs:
-            return False
-        (output,) = outputs
-        if name in sizes.TO_INTEGER and inputs[0] in self._integers:
-            self._assign(outputs, self.expression(self._integers[inputs[0]]))
-            return True
-        if name == "aten::div.int" and self._values[inputs[-1]] == 1:
-            # The JIT drops this division before it runs a graph, and so the result is an int.
-            self._assign(outputs, self._read(inputs[0]))
-            return True
-        if not self._flow.only_sizes[output]:
-            return False
-        if name == sizes.FROM_INTEGER and self._type_of(inputs[0]).kind == "int":
-            self._assign(outputs, self._read(inputs[0]))
-        else:
-            function = sizes.integer_function(name, [self._values[value] for value in inputs])
-            operands = [self._integer(value) for value in inputs[:2]]
-            if function is None or None in operands:
-                return False
-            self._assign(outputs, self._call(function, *map(self.expression, operands)))
-        self._numbers.add(output)
-        self._integers[output] = self._values[output]
-        return True
-
-    def _integer(self, value: int) -> Argument:
-        """What stands for the value as a plain integer, or None if it may be anything else."""
-        if self._type_of(value).kind == "int":
-            return self._values[value]
-        return self._integers.get(value)
-
-    def _operator(self, statement: Statement, outputs: range, link: Link) -> None:
-        function = cast("Callable[..., Any]", link.function)
-        if link.signature is None:
-            arguments = self._listed(statement.inputs)
-            if function is new_tensor and statement.inputs:
-                arguments += f"item_dtype={self.shared(self._item_dtype(statement.inputs[0]))}"
-            self._assign(outputs, self._call(function, arguments))
-            return
-        name = self._program.script.operators[statement.operator].name.partition(".")[0]
-        args = []
-        kwargs = {}
-        for parameter, value in zip(link.signature.parameters, statement.inputs, strict=False):
-            argument = self._operand(value, parameter.type, takes_numbers=name in _TAKING_NUMBERS)
-            if not parameter.keyword_only:
-                args.append(argument)
-            elif not _is_default(self._values[value], parameter.default):
-                kwargs[parameter.name] = argument
-        args += [
-            self._operand(value, "") for value in statement.inputs[len(link.signature.parameters) :]
-        ]
-        node = Node("", 0, tuple(args), kwargs)
-        if link.running:
-            from torchcask.operators.drift import refit  # Schemas seldom change.
-
-            node = refit(node, link.signature, link.running)
-        call = self._call(function, *self.arguments(node.args, node.kwargs))
-        if len(outputs) == 1 and link.signature.returns[0] in MEMBERS:
-            call = self._call(to_number, call)
-        self._assign(outputs, call)
-
-    def _item_dtype(self, value: int) -> torch.dtype | None:
-        """That of the numbers in nested lists. None leaves it to torch."""
-        stored = self._type_of(value)
-        while stored.kind == "List":
-            stored = self._program.script.types[stored.items[0]]
-        return {"int": torch.int64, "bool": torch.bool}.get(stored.kind)
-
-    def _operand(self, value: int, declared: str, takes_numbers: bool = False) -> Argument:
-        """The argument for a parameter of the type that an operator's schema has `declared`."""
-        argument = self._values[value]
-        members = MEMBERS.get(declared.rstrip("?"))
-        if members and argument is not None:
-            if type(argument) is int and argument in members:
-                expression = self.shared(members[argument])
-            else:
-                expression = f"{self.shared(members)}[{self._read(value)}]"
-        elif value in self._numbers and not (takes_numbers and not isinstance(argument, str)):
-            expression = self._read(value)
-        else:
-            return argument
-        name = f"operand {expression}"
-        self.bind(name, expression)
-        return name
 
     # Constants and containers
 
@@ -484,8 +309,3 @@ class _Writer(FunctionWriter):
         "SetAttr": _set,
         "CallMethod": _call_method,
     }
-
-
-def _is_default(argument: Argument, default: str | None) -> bool:
-    """Only None, booleans and integers are compared. Passing a default does no harm."""
-    return (argument is None or isinstance(argument, int)) and repr(argument) == default
