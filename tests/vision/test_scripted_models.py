@@ -65,8 +65,9 @@ def test_a_scripted_model_converts_and_gives_the_same_results(name, tmp_path):
     for jit in (True, False):
         ours = torchcask.load(tmp_path / "m.cask", jit=jit)
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
-        torch.testing.assert_close(tree_leaves(ours(inputs)), want, rtol=0, atol=0)
+        # This comes before the call, in which a detector sets an attribute.
         assert not differences_between((tmp_path / "m.cask").read_bytes(), saved(ours))
+        torch.testing.assert_close(tree_leaves(ours(inputs)), want, rtol=0, atol=0)
     if name in MODELS:
         exported = torch.export.export(ours, (x,)).module()
         torch.testing.assert_close(tree_leaves(exported(x)), want)
