@@ -62,6 +62,16 @@ def invoke(module: Any, call: Call) -> Any:
     return operator.attrgetter(call.method)(module)(*call.args, **call.kwargs)
 
 
+def failure_cause(error: Exception) -> str:
+    """The last line, since TorchScript puts a traceback before it."""
+    return str(error).strip().rpartition("\n")[2][:500]
+
+
+def input_hint(is_random: bool) -> str:
+    """The way out when a call has failed."""
+    return "Give it real inputs with --input." if is_random else "Check the inputs."
+
+
 def _choose(wanted: str | None, names: Sequence[str]) -> str:
     name = wanted or (names[0] if len(names) == 1 else "forward")
     if f"{name}.forward" in names:

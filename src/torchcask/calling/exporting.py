@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from torchcask.api.loading import load_module
 from torchcask.archive.store import Store
-from torchcask.calling.calls import Call, call_of, invoke
+from torchcask.calling.calls import Call, call_of, failure_cause, invoke
 from torchcask.calling.inputs import Given
 from torchcask.errors import CaskError, InputError, UnsupportedError
 from torchcask.modules.exporting import export_method
@@ -55,7 +55,7 @@ def _refuse_changing_state(script: Script, root: torch.nn.Module, calls: Sequenc
         except CaskError:
             raise
         except Exception as error:  # An operator may raise anything.
-            cause = str(error).strip().rpartition("\n")[2][:500]
+            cause = failure_cause(error)
             raise InputError(f"{call.method} failed ({cause}). Check its inputs.") from error
         for name, value in attribute_values(root).items():
             if value != before.get(name):

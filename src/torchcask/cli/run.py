@@ -13,7 +13,14 @@ from torch.utils import _pytree as pytree
 
 from torchcask.api.loading import load_module
 from torchcask.archive.store import Store
-from torchcask.calling.calls import Call, Request, invoke, make_stored_call
+from torchcask.calling.calls import (
+    Call,
+    Request,
+    failure_cause,
+    input_hint,
+    invoke,
+    make_stored_call,
+)
 from torchcask.calling.inputs import Given
 from torchcask.cli.terminal import note
 from torchcask.errors import CaskError, InputError, UnsupportedError, UsageError, about
@@ -77,10 +84,8 @@ def _call(module: torch.nn.Module, call: Call, request: Request) -> Any:
     except CaskError:
         raise
     except Exception as error:  # An operator may raise anything.
-        is_random = request.given.is_random
-        hint = "Give it real inputs with --input." if is_random else "Check the inputs."
-        cause = str(error).strip().rpartition("\n")[2][:500]
-        raise InputError(f"the program failed ({cause}). {hint}") from error
+        hint = input_hint(request.given.is_random)
+        raise InputError(f"the program failed ({failure_cause(error)}). {hint}") from error
     return result
 
 

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from torchcask.api.loading import load_module
 from torchcask.archive.store import Store
 from torchcask.archive.writing import Destination, write_contents
-from torchcask.calling.calls import Call, call_of, invoke, method_names
+from torchcask.calling.calls import Call, call_of, failure_cause, input_hint, invoke, method_names
 from torchcask.calling.inputs import Given
 from torchcask.compat import is_torchscript
 from torchcask.conversion.sources import Request, SourceFile
@@ -132,10 +132,9 @@ class Checker:
             try:
                 return [_outcome(partial(invoke, module), call) for call in calls]
             except Exception as error:  # An operator may raise anything.
-                hint = (
-                    "Give it real inputs with --input." if self._is_random else "Check the inputs."
-                )
-                raise InputError(f"the source itself failed ({_cause(error)}). {hint}") from error
+                cause = failure_cause(error)
+                hint = input_hint(self._is_random)
+                raise InputError(f"the source itself failed ({cause}). {hint}") from error
 
     def _compare(
         self, run: Runner, calls: list[Call], expected: list[Outcome], how: str = ""
@@ -144,7 +143,8 @@ class Checker:
             try:
                 found = _outcome(run, call)
             except Exception as error:  # An operator may raise anything.
-                raise _disagreement(f"{call.method}{how} failed ({_cause(error)})") from error
+                cause = failure_cause(error)
+                raise _disagreement(f"{call.method}{how} failed ({cause})") from error
             fault = difference(found, wanted, _LEEWAY)
             if fault:
                 raise _disagreement(f"after {call.method}{how}, {fault}")
@@ -158,10 +158,6 @@ def _disagreement(fault: str) -> CaskError:
         f"the result does not do what the source does: {fault}. Nothing was written; keep "
         "the source."
     )
-
-
-def _cause(error: Exception) -> str:
-    return str(error).strip().rpartition("\n")[2][:500]
 
 
 def _has_its_devices(store: Store) -> bool:
@@ -184,7 +180,7 @@ def _load_pt2(archive: TorchZip) -> Any:
             programs = load_pt2(path).exported_programs
         except Exception as error:  # torch's reader has dozens of classes of its own.
             raise UnsupportedError(
-                f"torch itself cannot load it ({_cause(error)}). Convert it without --check."
+                f"torch itself cannot load it ({failure_cause(error)}). Convert it without --check."
             ) from error
     names = program_names(archive)
     return types.SimpleNamespace(**{names[name]: each.module() for name, each in programs.items()})

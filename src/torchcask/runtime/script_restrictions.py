@@ -1,7 +1,7 @@
 """The changes that a loaded TorchScript module must refuse, as its graphs would not follow them."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -72,12 +72,27 @@ def restrictions_of(
     return found
 
 
+class RestrictedModule(nn.Module):
+    """Checks the changes that reach a whole tree. It is a base for either value of `jit`."""
+
+    def train(self, mode: bool = True) -> Any:
+        _check_mode(self, mode)
+        return super().train(mode)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        if assign:
+            _check_assigning_all(self, state_dict.values())
+        return super().load_state_dict(state_dict, strict, assign)
+
+
 def _of(module: nn.Module) -> Restrictions | None:
     """None for a module that the user has put in."""
     return vars(module).get(RESTRICTIONS)
 
 
-def check_mode(root: nn.Module, training: bool) -> None:
+def _check_mode(root: nn.Module, training: bool) -> None:
     """Raises, before any flag has changed, unless the whole tree can take the mode."""
     for path, module in root.named_modules():
         _check_own_mode(module, training, repr(path) if path else "the root module")
@@ -145,7 +160,7 @@ def _has_tied_weight(parent: nn.Module, name: str, replacement: object) -> bool:
     return any(each.tied for each in filter(None, map(_of, old.modules())))
 
 
-def check_assigning_all(root: nn.Module, values: Iterable[object]) -> None:
+def _check_assigning_all(root: nn.Module, values: Iterable[object]) -> None:
     """For `load_state_dict(assign=True)`, before any weight has changed."""
     for value in values:
         check_assignment(root, "", value)

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal, TypeVar, Union
 
 from msgspec import Struct
@@ -187,6 +187,15 @@ def map_leaves(argument: Argument, change: Callable[[Argument], Argument]) -> Ar
         items = tuple(map_leaves(item, change) for item in argument.items)
         return replace(argument, items=items)
     return change(argument)
+
+
+def move_devices(argument: Argument, devices: Mapping[str, str]) -> Argument:
+    """The argument with each device that is a key of `devices` replaced by its value."""
+
+    def move(leaf: Argument) -> Argument:
+        return Device(devices.get(leaf.name, leaf.name)) if isinstance(leaf, Device) else leaf
+
+    return map_leaves(argument, move) if devices else argument
 
 
 def spell_argument(argument: Argument) -> str:

@@ -193,7 +193,7 @@ class TypeDecoder:
             return _var(self._annotation_class(index).__name__)
         stored = self._stored[index]
         if index == owner:
-            return _var(_last_part(stored.name))
+            return _var(stored.short_name)
         items = [self._annotation(item, owner) for item in stored.items]
         return _TREES.Subscript(_var(stored.kind), items)
 
@@ -292,7 +292,7 @@ class TypeDecoder:
             "__annotations__": annotations,
             "_field_defaults": {},
         }
-        base = stand_in_tuple(stored.python_name, tuple(field.name for field in stored.fields))
+        base = stand_in_tuple(stored.python_name, stored.value_names())
         cls = type("NamedTuple", (base,), members)
         return C._resolve_type_from_object(cls, _NOWHERE, lambda _: None)
 

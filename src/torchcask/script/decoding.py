@@ -12,8 +12,7 @@ from torchcask.operators.policy import Policy
 from torchcask.runtime.options import LoadOptions
 from torchcask.runtime.script_facts import has_all_constants
 from torchcask.runtime.script_restrictions import RESTRICTIONS, Restrictions, restrictions_of
-from torchcask.schema import arguments as a
-from torchcask.schema.arguments import Argument
+from torchcask.schema.arguments import Argument, move_devices
 from torchcask.schema.program import Operator
 from torchcask.schema.script import (
     Block,
@@ -104,14 +103,7 @@ class _Builder:
         vars(self).clear()
 
     def _value(self, argument: Argument) -> Any:
-        if self._devices:
-            argument = a.map_leaves(argument, self._moved)
-        return decode_argument(argument, self._referred)
-
-    def _moved(self, leaf: Argument) -> Argument:
-        if isinstance(leaf, a.Device):
-            return a.Device(self._devices.get(leaf.name, leaf.name))
-        return leaf
+        return decode_argument(move_devices(argument, self._devices), self._referred)
 
     def _referred(self, argument: Argument) -> Any:
         match parse_reference(argument):

@@ -1,7 +1,7 @@
 """The `ScriptModule` that `load` returns. What it cannot honour, it refuses with a `CaskError`."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, cast
 
 import torch
@@ -15,11 +15,7 @@ from torchcask.runtime.script_restrictions import RESTRICTIONS
 from torchcask.values.names import ORIGIN
 
 
-class LoadedScriptModule(RecursiveScriptModule):
-    def train(self, mode: bool = True) -> "LoadedScriptModule":
-        restrictions.check_mode(self, mode)
-        return super().train(mode)
-
+class LoadedScriptModule(restrictions.RestrictedModule, RecursiveScriptModule):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """What `to`, `float`, `cuda` and the like all call."""
         modules = list(self.modules()) if recurse else [self]
@@ -51,13 +47,6 @@ class LoadedScriptModule(RecursiveScriptModule):
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         with _refusing(f"take the buffer {name!r}"):
             super().register_buffer(name, tensor, persistent)
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        if assign:
-            restrictions.check_assigning_all(self, state_dict.values())
-        return super().load_state_dict(state_dict, strict, assign)
 
     def _adopt_copy(self, copy: Any) -> "LoadedScriptModule":
         twin = adopt(copy)

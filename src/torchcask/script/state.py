@@ -113,7 +113,7 @@ class StateEncoder:
         def encode_other(item: Any) -> Argument:
             if isinstance(item, torch.Tensor):
                 return self._table.tensor(item, path)
-            if isinstance(item, torch.ScriptObject) and is_packed(item):
+            if is_packed(item):
                 return self._table.packed(item, path, lambda each: self.types.encode(each._type()))
             if isinstance(item, tuple):  # a named tuple, whose type has the names
                 return self.plain(tuple(item), path)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchcask.errors import CaskError, InvalidError, UnsupportedError
+from torchcask.errors import InvalidError, UnsupportedError
 from torchcask.schema.script import PACKED_CLASSES
 
 _QUANTIZED: Any = torch.ops.quantized
@@ -78,8 +78,6 @@ def pack(name: str, values: Sequence[Any]) -> Any:
                 return _pack_cell(*values)
             case short_name:
                 return _pack_convolution(3 if short_name.startswith("Conv3d") else 2, *values)
-    except CaskError:
-        raise
     except (RuntimeError, TypeError, AttributeError) as error:
         raise UnsupportedError(
             f"the engine {torch.backends.quantized.engine!r} cannot pack a quantized layer "

@@ -23,7 +23,7 @@ _VARIANT = "_torchcask_variant"
 _UNCLEAR = "it may have returned its input, and the trace cannot tell the uses of the two apart"
 
 
-class ScriptedModule(GeneratedModule):
+class ScriptedModule(GeneratedModule, restrictions.RestrictedModule):
     """The base of the classes that stand for a script's modules, and have their names."""
 
     _torchcask: ClassVar["Blueprint"]
@@ -33,21 +33,10 @@ class ScriptedModule(GeneratedModule):
             f"{type(self).__name__} has no stored `forward`. Call one of its methods or submodules."
         )
 
-    def train(self, mode: bool = True) -> Any:
-        restrictions.check_mode(self, mode)
-        return super().train(mode)
-
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """What `to`, `half` and the like all call."""
         restrictions.check_conversion([self], fn)
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        if assign:
-            restrictions.check_assigning_all(self, state_dict.values())
-        return super().load_state_dict(state_dict, strict, assign)
 
     def register_forward_hook(self, hook: Callable[..., Any], **options: Any) -> Any:
         return super().register_forward_hook(self._torchcask_hook(hook), **options)

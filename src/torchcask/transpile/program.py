@@ -111,15 +111,7 @@ class Program:
                 return self.class_of(reference.number)[reference.member]
             return (referred or self._constant)(str(reference))
 
-        return decode_argument(self.moved(argument), decode_reference)
-
-    def moved(self, argument: Argument) -> Argument:
-        def move(leaf: Argument) -> Argument:
-            if isinstance(leaf, a.Device):
-                return a.Device(self.devices.get(leaf.name, leaf.name))
-            return leaf
-
-        return a.map_leaves(argument, move) if self.devices else argument
+        return decode_argument(a.move_devices(argument, self.devices), decode_reference)
 
     def _constant(self, reference: str) -> Any:
         if reference not in self.constants:

@@ -169,4 +169,4 @@ class _Encoder:
                 return leaf
             return self._value(self._program.value(leaf), None)
 
-        return a.map_leaves(self._program.moved(argument), renumbered)
+        return a.map_leaves(a.move_devices(argument, self._program.devices), renumbered)
