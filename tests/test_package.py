@@ -1,6 +1,7 @@
 """The public names, and the package as users install it."""
 
 import inspect
+import re
 import shutil
 import subprocess
 import sys
@@ -35,7 +36,8 @@ def test_the_public_names():
 def test_every_public_function_has_a_reference():
     public = [getattr(torchcask, name) for name in torchcask.__all__ if name != "__version__"]
     assert all(each.__doc__ for each in public)
-    for function in [*filter(inspect.isfunction, public), torchcask.distributed.Reader]:
+    classes = [torchcask.distributed.Reader, torchcask.distributed.Writer]
+    for function in [*filter(inspect.isfunction, public), *classes]:
         text = inspect.getdoc(function)
         assert "Raises:" in text and "Example:" in text, function
         signature = inspect.signature(function)
@@ -62,9 +64,18 @@ def test_open_needs_no_torch(path):
 
 
 def test_torchs_serializer_is_not_used():
-    sources = [path.read_text() for path in (ROOT / "src").rglob("*.py")]
-    assert sources
-    assert not any("_export.serde" in text or "import pickle" in text for text in sources)
+    sources = {path.name: path.read_text() for path in (ROOT / "src").rglob("*.py")}
+    assert not any("_export.serde" in text for text in sources.values())
+    imports = {
+        (name, line)
+        for name, text in sources.items()
+        for line in re.findall(r"(?:import|from) _?pickle\b(?: import.*)?$", text, re.MULTILINE)
+    }
+    # The second is a module of torch's, with the tags of TorchScript's lists.
+    assert imports == {
+        ("to_torch.py", "from pickle import Pickler"),
+        ("torchscript.py", "import _pickle"),
+    }
 
 
 MAIN_JOB = """

@@ -23,6 +23,7 @@ from torchcask.version import __version__
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torchcask import distributed
+    from torchcask import lightning as lightning
     from torchcask.api.browsing import Archive, Info, StoredTensor, info, open
     from torchcask.api.extending import register_op_handler, register_upgrader
     from torchcask.api.loading import deserialize, load, load_exported, load_state
@@ -74,8 +75,9 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "distributed":
-        return importlib.import_module("torchcask.distributed")
+    # `lightning` is not in `__all__`, where a star import would have it hide Lightning itself.
+    if name in ("distributed", "lightning"):
+        return importlib.import_module(f"torchcask.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'torchcask' has no attribute {name!r}")
     return getattr(importlib.import_module(f"torchcask.{_MODULES[name]}"), name)

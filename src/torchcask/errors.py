@@ -36,6 +36,14 @@ class AccessError(CaskError):
     """A file or URL cannot be read or written."""
 
 
+class NotFoundError(AccessError):
+    """There is no such file or object."""
+
+
+class FolderError(AccessError):
+    """A URL names a folder."""
+
+
 class ForeignFileError(CaskError):
     """The input is not a torchcask file."""
 
@@ -120,9 +128,8 @@ def about(file: str) -> Iterator[None]:
             yield
         except OSError as error:
             cause = error.strerror or str(error) or type(error).__name__
-            raise AccessError(
-                f"{cause}. Check the path, its permissions and the free space."
-            ) from error
+            cls = NotFoundError if isinstance(error, FileNotFoundError) else AccessError
+            raise cls(f"{cause}. Check the path, its permissions and the free space.") from error
     except CaskError as error:
         error.file = error.file or file
         raise

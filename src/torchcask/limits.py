@@ -24,6 +24,10 @@ MAX_EQUAL_HASHES = 256
 MAX_SUBCLASS_NESTING = 8
 # Plain tensors in one tensor subclass, at any depth.
 MAX_TENSOR_PARTS = 1024
+# Opcodes in the pickle of a file from `torch.save`. A tensor takes some 25.
+MAX_PICKLE_OPERATIONS = 32_000_000
+# Files of a sharded checkpoint.
+MAX_SHARDS = 200_000
 # Submodules of a model, a shared one counted each time. Each takes some 2 kB when it is loaded.
 MAX_SUBMODULES = 200_000
 # Classes of a model: modules whose code differs.

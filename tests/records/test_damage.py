@@ -115,7 +115,7 @@ def written_by(writer, value):
             "TorchScript.*convert",
         ),
         (lambda: written_by(torch.save, {}), "torch.save.*weights_only=True.*save_state"),
-        (lambda: b"\x80\x02}.", "pickle.*weights_only=True.*save_state"),
+        (lambda: b"\x80\x02}.", "pickle that torch.save did not write.*save_state"),
         (lambda: save({"w": X}), "safetensors.*load_file.*save_state"),
         (lambda: gzip.compress(saved(mlp())), "Decompress"),
         (lambda: saved(mlp()).replace(b"\r\n", b"\n"), "text-mode"),

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import http.server
+import os
 import re
 import socket
 import subprocess
@@ -88,6 +89,32 @@ def s3_server():
                 "secret": "test",
                 "client_kwargs": {"region_name": "us-east-1"},
             }
+        finally:
+            server.kill()
+
+
+@contextlib.contextmanager
+def minio_server(program, folder):
+    """As `s3_server`, from a real store: it checks signatures and the sizes of parts."""
+    (folder / "models").mkdir()
+    address = f"127.0.0.1:{free_port()}"
+    key, secret = "test", "not a secret"
+    settings = {
+        "MINIO_ROOT_USER": key,
+        "MINIO_ROOT_PASSWORD": secret,
+        "MINIO_BROWSER": "off",
+        "MINIO_UPDATE": "off",
+        "HOME": str(folder.parent),
+    }
+    line = [program, "server", "--quiet", "--address", address, folder]
+    with subprocess.Popen(line, env=os.environ | settings, stdout=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(300):
+                with contextlib.suppress(OSError):
+                    urllib.request.urlopen(f"http://{address}/minio/health/cluster")
+                    break
+                time.sleep(0.1)
+            yield {"endpoint_url": f"http://{address}", "key": key, "secret": secret}
         finally:
             server.kill()
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from msgspec.structs import replace
 
+from torchcask.archive import background as background_saves
 from torchcask.archive.attachments import Files, given_files, stored_files, with_files
 from torchcask.archive.metadata import checked_metadata
-from torchcask.archive.writing import choose_destination, write_contents
+from torchcask.archive.writing import Destination, choose_destination, write_contents
 from torchcask.errors import UnsupportedError, UsageError, about
-from torchcask.records.locations import Location, StorageOptions, display_name
+from torchcask.records.locations import Location, StorageOptions, display_name, fixed_location
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     import torch
     from torch.export import ExportedProgram
 
@@ -83,7 +86,34 @@ def save(
             contents = _encode_loaded(program, origin, opset_version)
         if origin is not None:
             contents = _with_extras_of(origin, contents)
-        write_contents(_with_extras(contents, metadata, files, dest), destination)
+        background_saves.wait_for_turn(dest)
+        write_contents(with_extras(contents, metadata, files, dest), destination)
+
+
+@overload
+def save_state(
+    state: object,
+    dest: Location,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    files: Files | None = None,
+    background: Literal[False] = False,
+    layout: str | None = None,
+    storage_options: StorageOptions = None,
+) -> None: ...
+
+
+@overload
+def save_state(
+    state: object,
+    dest: Location,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    files: Files | None = None,
+    background: Literal[True],
+    layout: str | None = None,
+    storage_options: StorageOptions = None,
+) -> Future[None]: ...
 
 
 def save_state(
@@ -92,9 +122,10 @@ def save_state(
     *,
     metadata: Mapping[str, Any] | None = None,
     files: Files | None = None,
+    background: bool = False,
     layout: str | None = None,
     storage_options: StorageOptions = None,
-) -> None:
+) -> Future[None] | None:
     """Stores a tree of tensors and plain values, as `torch.save` does, without pickle.
 
     Args:
@@ -105,9 +136,15 @@ def save_state(
             unless the whole save succeeds.
         metadata: Any dict that JSON can hold. `open` reads it without torch.
         files: Files to attach, by name, as for `save`.
+        background: Copies the state and the files, and writes the copy on a thread. Saves to one
+            destination land in the order of their calls, and the process waits for them at exit.
         layout: "cask", "zip", "zip-deflated" or "directory". Left out, it is "zip" for the suffix
             .zip, and otherwise "cask".
         storage_options: Passed to the URL's fsspec back end.
+
+    Returns:
+        With `background`, a future that is done when the file is whole and on the disk. If it fails
+        and nobody asks it, the next `save_state` raises its error, or else the exit reports it.
 
     Raises:
         UnsupportedError: A value has no plain form, or the tree has a cycle. The message gives the
@@ -123,7 +160,37 @@ def save_state(
 
     with about(display_name(dest)):
         destination = choose_destination(dest, layout, None, storage_options)
-        write_contents(_with_extras(encode_state(state), metadata, files, dest), destination)
+        contents = with_extras(encode_state(state), metadata, files, dest)
+        future = None
+        if background:
+            future = _write_in_background(contents, destination)
+        else:
+            background_saves.wait_for_turn(dest)
+            write_contents(contents, destination)
+    # This comes last, so that an old failure does not cost the new checkpoint too.
+    background_saves.raise_untold_failure()
+    return future
+
+
+def _write_in_background(contents: Contents, dest: Destination) -> Future[None]:
+    from torchcask.tensors.snapshots import Snapshot
+
+    name = display_name(dest.location)
+    fixed = dest._replace(
+        location=fixed_location(dest.location),
+        storage_options=dest.storage_options and dict(dest.storage_options),
+    )
+    background_saves.wait_for_room()
+    snapshot = Snapshot(contents)
+
+    def write() -> None:
+        try:
+            with about(name):
+                write_contents(snapshot.contents, fixed)
+        finally:
+            snapshot.release()
+
+    return background_saves.start(write, fixed.location, snapshot.size)
 
 
 def serialize(
@@ -154,7 +221,7 @@ def serialize(
     return encode_pair(_encode(ep, opset_version))
 
 
-def _with_extras(
+def with_extras(
     contents: Contents, metadata: Mapping[str, Any] | None, files: Files | None, dest: Location
 ) -> Contents:
     """What the caller gives takes the place of what `contents` has."""

@@ -17,7 +17,7 @@ from torchcask.records.locations import Location, resolve
 from torchcask.schema.contents import Blocks, Contents
 from torchcask.schema.manifest import Attachment, file_record
 
-Files: TypeAlias = "Mapping[str, bytes | bytearray | memoryview | str | os.PathLike[str]]"
+Files: TypeAlias = Mapping[str, bytes | bytearray | memoryview | str | os.PathLike[str]]
 # A file up to this size is read in one go, so that a log that grows meanwhile does no harm.
 _READ_AT_ONCE = 1 << 20
 # So many of those bytes are held at most. Later files are read as they are written.

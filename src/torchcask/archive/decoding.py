@@ -50,6 +50,13 @@ class Decoder:
         verify_manifest(manifest)
         return manifest
 
+    def verify_sizes(self, manifest: Manifest) -> None:
+        for name, size in manifest.payload_sizes().items():
+            record = self._reader.records.get(name)
+            if record is None or record.size != size:
+                fault = "has no record of the size that the manifest gives"
+                raise InvalidError(fault).in_record(name)
+
     def program(self, index: int, manifest: Manifest) -> c.AnyProgram:
         entry = manifest.programs[index]
         kind = KINDS[entry.kind]

@@ -51,6 +51,9 @@ class Storages:
         """Its blocks, each valid until the next is asked for."""
         return self._reader.stream(storage_record(storage))
 
+    def size(self, storage: int) -> int:
+        return self._reader.record(storage_record(storage)).size
+
     def is_seekable(self, storage: int) -> bool:
         """Whether its spans are cheap to read in any order."""
         return self._reader.is_seekable(self._reader.record(storage_record(storage)))

@@ -6,19 +6,22 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from torchcask.archive.decoding import Decoder
+from torchcask.archive.reporting import reporting
 from torchcask.archive.storages import Storages
 from torchcask.codecs import ENCODINGS, encoding_of
-from torchcask.errors import CaskError, InvalidError, UsageError, about, no_such_program
+from torchcask.errors import UsageError, about, no_such_program
 from torchcask.kinds import KINDS, Kind
 from torchcask.records.bulk import verify_records
 from torchcask.records.interface import Progress, Reader
 from torchcask.records.kept import KeptReader
 from torchcask.records.layouts import open_reader
 from torchcask.records.locations import Location, StorageOptions, display_name
-from torchcask.schema.contents import AnyDetails, AnyProgram, Contents, details_section
-from torchcask.schema.manifest import Entry, Manifest, file_record, storage_record
+from torchcask.schema.contents import AnyDetails, AnyProgram, Blocks, Contents, details_section
+from torchcask.schema.manifest import Entry, file_record, storage_record
 
 if TYPE_CHECKING:
+    from torchcask.archive.sharded_storages import ShardedStorages
+    from torchcask.archive.shards import ShardSet
     from torchcask.schema.state import State
 
 S = TypeVar("S", bound="Store")
@@ -37,12 +40,18 @@ class Store:
         self.format_version = reader.version
         self.converted_from: str | None = None  # the format of the file that this one stands for
         self._programs: dict[str, AnyProgram] = {}
+        self._sharded: ShardedStorages | None = None
         try:
             with about(name):
                 self.encoding = encoding_of(reader)
                 self.manifest = self._decoder().manifest()
             with self.reporting():
-                self._verify_sizes()
+                self._decoder().verify_sizes(self.manifest)
+                if self.manifest.is_sharded:
+                    from torchcask.archive import sharded_storages
+
+                    self._sharded = sharded_storages.ShardedStorages(reader, self.manifest)
+                    self.layout = "sharded"
         except BaseException:
             reader.close()
             raise
@@ -61,27 +70,17 @@ class Store:
             return Format1Decoder(self.reader, self.encoding)
         return Decoder(self.reader, self.encoding)
 
-    def _verify_sizes(self) -> None:
-        for name, size in self.manifest.payload_sizes().items():
-            record = self.reader.records.get(name)
-            if record is None or record.size != size:
-                fault = "has no record of the size that the manifest gives"
-                raise InvalidError(fault).in_record(name)
-
-    @contextlib.contextmanager
-    def reporting(self) -> Iterator[None]:
+    def reporting(self) -> contextlib.AbstractContextManager[None]:
         """An error from the block names this file, and the weight or attached file at fault."""
-        try:
-            with about(self.name):
-                yield
-        except CaskError as error:
-            if error.record and error.file == self.name:
-                error.subject = _describe_record(self.manifest, error.record) or error.subject
-            raise
+        return reporting(self.name, self.manifest)
 
     @property
     def storages(self) -> Storages:
-        return Storages(self.reader)
+        return self._sharded or Storages(self.reader)
+
+    @property
+    def shards(self) -> "ShardSet | None":
+        return self._sharded.shards if self._sharded else None
 
     def first_program(self) -> str:
         """Its name."""
@@ -124,6 +123,18 @@ class Store:
         with self.reporting():
             yield from self.reader.stream(record)
 
+    def stream_storage(self, storage: int) -> Iterator[memoryview]:
+        """Like `stream`, however the storage is kept."""
+        with self.reporting():
+            yield from self.storages.stream(storage)
+
+    def stored_bytes(self) -> int:
+        """The size of all records, with those in any shards. It finds a shard that is missing."""
+        with self.reporting():
+            files = self.shards.open_all() if self.shards else ()
+        readers = [self.reader, *(file.reader for file in files)]
+        return sum(record.size for reader in readers for record in reader.records.values())
+
     def verify(self, progress: Progress | None = None) -> None:
         """Checks every byte, and the schema.
 
@@ -135,16 +146,30 @@ class Store:
         """
         with self.reporting():
             verify_records(self.reader, progress or (lambda _: None))
+            if self.shards:
+                self.shards.verify(progress or (lambda _: None))
         for name in self._rows:
             self.details(name)
         self.state()
 
     def contents(self) -> Contents:
-        """Everything, ready to be written again."""
-        records = self.manifest.payload_sizes()
+        """Everything, ready to be written again. A sharded checkpoint becomes one file's."""
+        manifest = self.manifest
+        payloads: dict[str, Blocks] = {
+            record: functools.partial(self.stream, record) for record in manifest.payload_sizes()
+        }
+        if self.shards:
+            from torchcask.archive.shards import joined_manifest
+
+            with self.reporting():
+                self.shards.open_all()
+            manifest = joined_manifest(manifest)
+            for tiled in self.shards.table.storages:
+                blocks = functools.partial(self.stream_storage, tiled.storage)
+                payloads[storage_record(tiled.storage)] = blocks
         return Contents(
-            manifest=self.manifest,
-            payloads={record: functools.partial(self.stream, record) for record in records},
+            manifest=manifest,
+            payloads=payloads,
             programs=[self.program(name) for name in self._rows],
             details=[self.details(name) for name in self._rows],
             state=self.state(),
@@ -184,14 +209,3 @@ class Store:
     def __deepcopy__(self: S, _: object) -> S:
         """The copies of a loaded module share their file."""
         return self
-
-
-def _describe_record(manifest: Manifest, record: str) -> str | None:
-    """What messages call a payload. A storage goes by the first weight on it."""
-    for index, file in enumerate(manifest.files):
-        if file_record(index) == record:
-            return f"the file {file.name!r}"
-    for weight in manifest.weights:
-        if any(storage_record(view.storage) == record for view in manifest.views(weight.tensor)):
-            return f"weight {weight.name!r}"
-    return None

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torchcask.codecs import ENCODINGS, choose_encoding
 from torchcask.kinds import KINDS
-from torchcask.records.interface import Progress
+from torchcask.records.interface import Progress, fingerprint
 from torchcask.records.layouts import open_writer
 from torchcask.records.locations import Location, StorageOptions
 from torchcask.records.suffixes import choose_layout
@@ -40,7 +40,8 @@ def verify_contents(contents: Contents) -> None:
         verify_state(contents.state, manifest)
 
 
-def write_contents(contents: Contents, dest: Destination, progress: Progress | None = None) -> None:
+def write_contents(contents: Contents, dest: Destination, progress: Progress | None = None) -> str:
+    """Returns the file's fingerprint."""
     verify_contents(contents)
     sizes = contents.manifest.payload_sizes()
     records = ENCODINGS[dest.encoding].codec().encode_records(contents, dest.layout)
@@ -50,3 +51,4 @@ def write_contents(contents: Contents, dest: Destination, progress: Progress | N
                 writer.write(name, sizes[name], contents.payloads[name](), progress)
             else:
                 writer.write(name, len(data), [data])
+    return fingerprint(writer.records)

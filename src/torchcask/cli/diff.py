@@ -139,4 +139,5 @@ def _extension_digests(store: Store) -> dict[str, list[bytes]]:
             _digest(store, extension_record(index, part)) for part in range(len(each.sizes))
         ]
         for index, each in enumerate(store.manifest.extensions)
+        if not each.required
     }

@@ -46,7 +46,7 @@ Allow = Annotated[
 
 
 Trust = Annotated[
-    bool, typer.Option("--trust", help="Let the pickles and code of a .pt2 or TorchScript run.")
+    bool, typer.Option("--trust", help="Let the pickles and code in another format's file run.")
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -85,12 +85,12 @@ def _import(modules: list[str] | None) -> None:
 
 @contextlib.contextmanager
 def _open_any(file: str, trust: bool, options: dict[str, Any]) -> Iterator[Store]:
-    """A .pt2 or TorchScript file is converted to a temporary cask."""
+    """Another format's file is seen as the cask that it would become."""
     from torchcask.conversion.sources import open_source_file
 
     with contextlib.ExitStack() as stack:
         with about(display_name(file)):
-            store = open_source_file(file, trust, options, stack).store()
+            store = open_source_file(file, trust, options, stack).store
         yield store
 
 
@@ -126,7 +126,7 @@ def inspect(
 ) -> None:
     """Show a file's programs or state, weights, attached files, versions and metadata.
 
-    It also reads a .pt2 or a TorchScript file, for which it needs torch.
+    It also reads every format that convert does.
     """
     from torchcask.cli.report import summary_lines
     from torchcask.cli.summary import listing, summarize
@@ -165,8 +165,7 @@ def verify(
     for file in files:
         try:
             with Store.open(file, options) as store, progress_bar(store.name) as start:
-                total = sum(record.size for record in store.reader.records.values())
-                store.verify(start(total))
+                store.verify(start(store.stored_bytes()))
                 if load:
                     from torchcask.cli.run import load_once
 
@@ -188,7 +187,7 @@ def diff(
 ) -> None:
     """Compare programs, state, files and weights. Exits 0 if equal, 1 if not, 2 on an error.
 
-    Either file may also be a .pt2 or TorchScript.
+    Either file may also be in any format that convert reads.
     """
     from torchcask.cli.diff import differences
 
@@ -216,7 +215,7 @@ def convert(
     layout: Annotated[
         str | None,
         typer.Option(
-            help="cask, zip, zip-deflated, directory, protobuf, pt2 or safetensors. "
+            help="cask, zip, zip-deflated, directory, protobuf, pt2, safetensors or torch. "
             "Left out, it follows DEST's suffix."
         ),
     ] = None,
@@ -237,7 +236,7 @@ def convert(
     allow: Allow = None,
     storage: Storage = None,
 ) -> None:
-    """Convert between layouts, from .pt2 or TorchScript, or out to .pt2 or safetensors."""
+    """Convert between layouts, and from or to the formats of torch and safetensors."""
     from torchcask import conversion
 
     _import(imports)

@@ -40,7 +40,7 @@ def summary_lines(summary: Facts, all_weights: bool) -> Iterator[str]:
         yield from _section(f"state ({state['type']})", entries)
     yield ""
     yield from _weight_lines(summary, all_weights)
-    for title in ("files", "extensions"):
+    for title in ("shards", "files", "extensions"):
         sizes = [(name, byte_size(size)) for name, size in summary[title].items()]
         yield from _section(title, sizes, right=[1])
     yield from _section("a load needs", _need_rows(summary["needs"]))

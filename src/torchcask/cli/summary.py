@@ -24,6 +24,7 @@ def summarize(store: Store) -> dict[str, Any]:
         "file": store.name,
         "converted_from": store.converted_from,
         "layout": store.layout,
+        "shards": _shard_sizes(store),
         "encoding": store.encoding,
         "format_version": store.format_version,
         "torchcask_version": manifest.torchcask_version,
@@ -34,9 +35,17 @@ def summarize(store: Store) -> dict[str, Any]:
         "weight_bytes": sum(storage.size for storage in manifest.storages),
         "weights": describe_weights(manifest),
         "files": {file.name: file.size for file in largest_first},
-        "extensions": {each.name: sum(each.sizes) for each in manifest.extensions},
+        "extensions": {each.name: sum(each.sizes) for each in manifest.optional_extensions},
         "needs": _needs(store, described),
     }
+
+
+def _shard_sizes(store: Store) -> dict[str, int]:
+    """Each is opened, so that a checkpoint that lacks one does not look whole."""
+    if not store.shards:
+        return {}
+    files = zip(store.shards.table.shards, store.shards.open_all(), strict=True)
+    return {shard.name: sum(file.manifest.payload_sizes().values()) for shard, file in files}
 
 
 def describe(store: Store, name: str) -> Description:

@@ -1,30 +1,29 @@
-"""Converts between our layouts, from torch's formats, and out to `.pt2` and safetensors."""
+"""Converts between our layouts, and from and to torch's formats and safetensors."""
 
 import contextlib
 import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from torchcask.archive.background import wait_for_turn
 from torchcask.archive.selecting import select_program
 from torchcask.archive.store import Store
+from torchcask.archive.unwritten import store_of
 from torchcask.archive.writing import Destination, choose_destination, write_contents
-from torchcask.conversion.sources import (
-    Request,
-    SourceFile,
-    as_contents,
-    as_store,
-    open_source_file,
-)
+from torchcask.conversion.sources import Request, SourceFile, open_source_file
 from torchcask.errors import UsageError, about
 from torchcask.records.interface import Progress
 from torchcask.records.locations import Location, StorageOptions, display_name, is_url, resolve
 from torchcask.records.suffixes import check_suffix, suffix_of
-from torchcask.schema.contents import Contents
 
 if TYPE_CHECKING:
     from torchcask.conversion.checking import Checker
 
-_FOREIGN_LAYOUTS = {".pt2": "pt2", ".safetensors": "safetensors"}
+_STATE_FORMATS = ("safetensors", "torch")
+_FOREIGN_LAYOUTS = ("pt2", *_STATE_FORMATS)
+_LAYOUTS_BY_SUFFIX = {".pt2": "pt2", ".safetensors": "safetensors"}
+# TorchScript has these too, so they mean `torch.save` only for a tree of state.
+_TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 
 
 def convert(
@@ -48,9 +47,11 @@ def convert(
     A `CaskWarning` names each thing that `dest` cannot hold.
 
     Args:
-        src: One of our files, a `.pt2` or a TorchScript file: a path, URL or binary file object.
+        src: One of our files or sharded checkpoints; a `.pt2`, TorchScript, `torch.save` or
+            safetensors file; or the JSON index of sharded weights. A path, URL or file object.
         dest: A path, URL or binary file object.
-        layout: One of `save`'s, "pt2" or "safetensors". Left out, it follows the suffix of `dest`.
+        layout: One of `save`'s, "pt2", "safetensors", or "torch" for `torch.save`'s. Left out,
+            it follows the suffix of `dest`: for state, .pt, .pth, .ckpt and .bin mean "torch".
         encoding: "json" or "protobuf", for our own layouts.
         program: Keeps only the program of this name, and its weights. A `.pt2` holds only one.
             Of a model or of TorchScript, it names the method to export or to check.
@@ -59,7 +60,8 @@ def convert(
         example: The inputs for `check`, and for exporting to a `.pt2`: a tuple of positional
             arguments, a dict of keyword ones, or one tensor. Left out, they are random, with the
             shapes that `src` has. A scripted module has none.
-        trust: Lets the pickles and the `__setstate__` methods in `src` run. To `check` a
+        trust: Lets the pickles and the `__setstate__` methods in `src` run. A file from
+            `torch.save` needs it only for classes that a tree of state cannot hold. To `check` a
             `.pt2`, torch's own loader must read it, and that needs trust too.
         force: Replaces `dest` if it exists.
         allow: As for `load`. Checking, or making a `.pt2`, loads the program.
@@ -79,30 +81,36 @@ def convert(
     """
     with about(display_name(dest)):
         destination = _choose_destination(dest, layout, encoding, storage_options)
+        wait_for_turn(dest)
         if not force and _exists(dest, storage_options):
             raise UsageError("it exists. To replace it, pass --force (in Python, force=True).")
-        if check and destination.layout == "safetensors":
-            raise UsageError("safetensors holds no program, so there is nothing to check.")
+        if check and destination.layout in _STATE_FORMATS:
+            raise UsageError(
+                f"{destination.layout} holds no program, so there is nothing to check."
+            )
         if example is not None and not check and destination.layout != "pt2":
             raise UsageError("inputs are for --check, or for making a .pt2. Add --check.")
     with contextlib.ExitStack() as stack:
         with about(display_name(src)):
             source = open_source_file(src, trust, storage_options, stack)
+            is_default = layout is None and encoding is None
+            if is_default and source.store.manifest.state and suffix_of(dest) in _TORCH_SUFFIXES:
+                destination = destination._replace(layout="torch")
             request = Request(program, tuple([allow] if isinstance(allow, str) else allow))
             checker = None
             if check:
                 from torchcask.conversion.checking import Checker
 
                 checker = Checker(source, request, example, report or (lambda _: None))
-            found = _to_write(source, destination, request, example, checker)
+            store = _to_write(source, destination.layout == "pt2", request, example, checker)
         with about(display_name(dest)):
-            if destination.layout in _FOREIGN_LAYOUTS.values():
+            if destination.layout in _FOREIGN_LAYOUTS:
                 from torchcask.conversion.outgoing import write_foreign
 
                 check_file = checker.check_pt2 if checker else None
-                write_foreign(as_store(found, stack), destination, request, progress, check_file)
+                write_foreign(store, destination, request, progress, check_file)
             else:
-                contents = as_contents(found)
+                contents = store.contents()
                 if checker:
                     contents = checker.checked(contents, destination, stack)
                 total = sum(contents.manifest.payload_sizes().values())
@@ -110,35 +118,30 @@ def convert(
 
 
 def _to_write(
-    source: SourceFile,
-    destination: Destination,
-    request: Request,
-    example: object,
-    checker: "Checker | None",
-) -> Store | Contents:
+    source: SourceFile, is_pt2: bool, request: Request, example: object, checker: "Checker | None"
+) -> Store:
     """All of the source, one program of it, or one method that torch has exported anew."""
-    if not source.has_methods:
-        if request.program is None or destination.layout == "pt2":
-            return source.found
-    elif destination.layout == "pt2":
+    store = source.store
+    if is_pt2 and source.has_methods:
         from torchcask.calling.calls import call_of
         from torchcask.conversion.to_pt2 import exported_anew
 
-        store = source.store()
         call = None
         if example is not None:
             call = checker.calls[0] if checker else call_of(store, request.program, example)
-        return exported_anew(store, request, call)
-    elif request.program is None or checker:  # It names the method to check.
-        return source.found
-    return select_program(as_contents(source.found), request.program)
+        return store_of(store.name, exported_anew(store, request, call))
+    names_a_method = source.has_methods and checker is not None
+    # The writer of a .pt2 picks its program itself.
+    if request.program is None or is_pt2 or names_a_method:
+        return store
+    return store_of(store.name, select_program(store.contents(), request.program))
 
 
 def _choose_destination(
     dest: Location, layout: str | None, encoding: str | None, options: StorageOptions
 ) -> Destination:
-    layout = layout or _FOREIGN_LAYOUTS.get(suffix_of(dest))
-    if layout is None or layout not in _FOREIGN_LAYOUTS.values():
+    layout = layout or _LAYOUTS_BY_SUFFIX.get(suffix_of(dest))
+    if layout is None or layout not in _FOREIGN_LAYOUTS:
         return choose_destination(dest, layout, encoding, options)
     check_suffix(dest, layout)
     return Destination(dest, layout, storage_options=options)

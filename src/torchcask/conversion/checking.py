@@ -59,7 +59,7 @@ class Checker:
         self._source = source
         self._request = request
         self._report = report
-        store = source.store()
+        store = source.store
         store.first_program()
         self._device = None if _has_its_devices(store) else "cpu"
         self._is_random = example is None
@@ -120,9 +120,9 @@ class Checker:
 
     def _expected(self, calls: list[Call]) -> list[Outcome]:
         foreign = self._source.foreign
-        with about(self._source.name):
+        with about(self._source.store.name):
             if foreign is None:
-                module: Any = self._load(self._source.store(), jit=True)
+                module: Any = self._load(self._source.store, jit=True)
             elif foreign.kind == "torchscript":
                 from torchcask.importers.torchscript import load_with_torch
 

@@ -1,23 +1,33 @@
-"""Opens one of our files, a `.pt2` or a TorchScript file. Only the last two need torch."""
+"""Opens one of our files or another format's, by its content. Only torch's formats need torch."""
 
 import contextlib
 import os
-import tempfile
-from typing import TYPE_CHECKING, NamedTuple
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchcask.archive.attachments import with_files
 from torchcask.archive.store import Store
-from torchcask.archive.writing import Destination, verify_contents, write_contents
+from torchcask.archive.unwritten import store_of
+from torchcask.archive.writing import verify_contents
+from torchcask.errors import ForeignFileError, about
+from torchcask.importers import indexes
+from torchcask.importers.safetensors import import_safetensors, read_header
 from torchcask.kinds import KINDS
-from torchcask.records.foreign import torch_zip_kind
-from torchcask.records.layouts import open_source, read_source
+from torchcask.records import foreign
+from torchcask.records.layouts import is_directory, open_source, read_source
+from torchcask.records.listing import LISTING
 from torchcask.records.locations import Location, StorageOptions, display_name, resolve
+from torchcask.records.sources import HEAD, Source
+from torchcask.records.zips import Members
 from torchcask.schema.contents import Contents
 
 if TYPE_CHECKING:
+    from torchcask.importers.checkpoints.files import Checkpoint
     from torchcask.importers.torch_zip import TorchZip
 
-_TITLES = {"pt2": "pt2", "torchscript": "TorchScript"}
+_PROGRAM_FORMATS = {"pt2": "pt2", "torchscript": "TorchScript"}
+_SHARD_NAME = re.compile(r"-\d+-of-\d+\.")
 
 
 class Request(NamedTuple):
@@ -33,83 +43,151 @@ class Foreign(NamedTuple):
     is_trusted: bool
 
 
-class SourceFile:
-    """An open file, which `stack` closes.
+class SourceFile(NamedTuple):
+    """An open source.
 
     Attributes:
-        found: A store for one of our files, and the contents of another format's.
-        foreign: The file itself, if it is in another format.
+        store: The file; or, for another format's, what stands for the file that it would become.
+        foreign: The file itself, if it holds programs in another format.
     """
 
-    def __init__(
-        self,
-        name: str,
-        found: Store | Contents,
-        foreign: Foreign | None,
-        stack: contextlib.ExitStack,
-    ) -> None:
-        self.name = name
-        self.found = found
-        self.foreign = foreign
-        self._stack = stack
+    store: Store
+    foreign: Foreign | None = None
 
     @property
     def has_methods(self) -> bool:
         """Whether it holds a model or TorchScript, and not exported programs or state."""
-        return any(KINDS[entry.kind].export for entry in self.found.manifest.programs)
-
-    def store(self) -> Store:
-        """For another format's file, that of a temporary cask, which stands for it from now on."""
-        store = self.found = as_store(self.found, self._stack)
-        if self.foreign:
-            store.name = self.name
-            store.converted_from = _TITLES[self.foreign.kind]
-        return store
+        return any(KINDS[entry.kind].export for entry in self.store.manifest.programs)
 
 
 def open_source_file(
     src: Location, trust: bool, options: StorageOptions, stack: contextlib.ExitStack
 ) -> SourceFile:
+    """`stack` closes it."""
     name = display_name(src)
     target = resolve(src, "read")
-    if isinstance(target, str) and os.path.isdir(target):
-        return SourceFile(name, stack.enter_context(Store.open(src)), None, stack)
+    if is_directory(target):
+        weights = _weights_in(str(target))
+        if weights is None:
+            return SourceFile(stack.enter_context(Store.open(src)))
+        target = weights
+        name = display_name(weights)
     source = stack.enter_context(contextlib.closing(open_source(target, options)))
-    if source.read(0, min(source.size, 2)) == b"PK":
-        from torchcask.records.zips import Members
+    file = _File(name, source)
+    if file.kind in _PROGRAM_FORMATS:
+        return _import_programs(file, trust)
+    if file.kind in ("safetensors", "checkpoint"):
+        return _import_state(name, {name: file}, None, trust)
+    if file.kind == "index":
+        listed = indexes.read_index(source)
+        shards = indexes.open_shards(source, listed)
+        files = {shard: _File(each.name, each) for shard, each in shards.items()}
+        return _import_state(name, files, listed, trust)
+    return SourceFile(Store(name, read_source(source)))
 
-        members = Members(source)
-        kind = torch_zip_kind(list(members.infos))
-        if kind in _TITLES:
-            from torchcask.importers.torch_zip import TorchZip
 
-            foreign = Foreign(str(kind), TorchZip(members), trust)
-            return SourceFile(name, _import(foreign), foreign, stack)
-    return SourceFile(name, Store(name, read_source(source)), None, stack)
+def _weights_in(folder: str) -> str | None:
+    """Of a folder as transformers saves one, the index or the one file of its weights."""
+    names = [name for name in os.listdir(folder) if not name.startswith(".")]
+    if LISTING in names:
+        return None
+    for suffix in (".safetensors.index.json", ".safetensors", ".bin.index.json"):
+        found = [name for name in names if name.endswith(suffix)]
+        if found:
+            is_whole = len(found) == 1 and not _SHARD_NAME.search(found[0])
+            return os.path.join(folder, found[0]) if is_whole else None
+    return None
 
 
-def _import(foreign: Foreign) -> Contents:
-    if foreign.kind == "pt2":
+class _File:
+    """A source, and what its first bytes tell.
+
+    Attributes:
+        kind: Which other format it is in, if any.
+        members: If it is a zip.
+    """
+
+    def __init__(self, name: str, source: Source) -> None:
+        self.name = name
+        self.source = source
+        self.members: Members | None = None
+        self.kind: str | None
+        with about(name):
+            self.head = bytes(source.read(0, min(source.size, HEAD)))
+            if self.head.startswith(b"PK") and not foreign.is_safetensors(self.head):
+                self.members = Members(source)
+                self.kind = foreign.torch_zip_kind(list(self.members.infos))
+            else:
+                self.kind = foreign.state_kind(self.head)
+
+    def checkpoint(self) -> "Checkpoint":
+        from torchcask.importers.checkpoints.files import LegacyCheckpoint, ZipCheckpoint
+
+        return ZipCheckpoint(self.members) if self.members else LegacyCheckpoint(self.source)
+
+
+def _stand_in(name: str, contents: Contents, format_title: str) -> Store:
+    verify_contents(contents)
+    store = store_of(name, contents)
+    store.converted_from = format_title
+    return store
+
+
+def _import_programs(file: _File, trust: bool) -> SourceFile:
+    from torchcask.importers.torch_zip import TorchZip
+
+    if file.kind == "pt2":
         from torchcask.importers.pt2.programs import import_pt2 as importer
     else:
         from torchcask.importers.torchscript import import_torchscript as importer
 
-    archive = foreign.archive
-    contents = with_files(importer(archive, foreign.is_trusted), archive.extra_files())
-    verify_contents(contents)
+    assert file.members is not None and file.kind is not None
+    archive = TorchZip(file.members)
+    contents = with_files(importer(archive, trust), archive.extra_files())
+    store = _stand_in(file.name, contents, _PROGRAM_FORMATS[file.kind])
     archive.warn_of_unread()
-    return contents
+    return SourceFile(store, Foreign(file.kind, archive, trust))
 
 
-def as_contents(found: Store | Contents) -> Contents:
-    return found.contents() if isinstance(found, Store) else found
+def _import_state(
+    name: str, files: Mapping[str, _File], index: Mapping[str, str] | None, trust: bool
+) -> SourceFile:
+    """Without an index, there is one file."""
+    kind = next((file.kind for file in files.values() if file.kind), None)
+    for file in files.values():
+        if file.kind != kind or kind not in ("safetensors", "checkpoint"):
+            with about(file.name):
+                raise foreign.foreign_shard(file.head)
+    if kind == "safetensors":
+        return SourceFile(_stand_in(name, _from_safetensors(files, index), "safetensors"))
+    return SourceFile(_stand_in(name, _from_checkpoints(files, index, trust), "torch.save"))
 
 
-def as_store(found: Store | Contents, stack: contextlib.ExitStack) -> Store:
-    """From one foreign format to another goes by way of ours."""
-    if isinstance(found, Store):
-        return found
-    file = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-    write_contents(found, Destination(file))
-    file.seek(0)
-    return stack.enter_context(Store.open(file))
+def _joined(trees: Mapping[str, Any], index: Mapping[str, str] | None) -> Any:
+    return next(iter(trees.values())) if index is None else indexes.join(index, trees)
+
+
+def _from_safetensors(files: Mapping[str, _File], index: Mapping[str, str] | None) -> Contents:
+    metadata: dict[str, Any] = {}
+    tensors = {}
+    for shard, file in files.items():
+        with about(file.name):
+            header = read_header(file.source, file.name)
+        metadata = header.metadata | metadata
+        tensors[shard] = header.tensors
+    return import_safetensors(_joined(tensors, index), metadata)
+
+
+def _from_checkpoints(
+    files: Mapping[str, _File], index: Mapping[str, str] | None, trust: bool
+) -> Contents:
+    from torchcask.importers.checkpoints.importing import CheckpointImporter
+
+    importer = CheckpointImporter(trust)
+    trees = {}
+    for shard, file in files.items():
+        with about(file.name):
+            trees[shard] = importer.read(file.checkpoint(), file.name)
+            if index is not None and not isinstance(trees[shard], dict):
+                raise ForeignFileError("it is a shard, and holds no state dict. Fetch it again.")
+    return importer.encode(_joined(trees, index))

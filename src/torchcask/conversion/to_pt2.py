@@ -15,8 +15,8 @@ from torch.utils import _pytree as pytree
 from torchcask.archive.attachments import stored_files, with_files
 from torchcask.archive.store import Store
 from torchcask.calling.calls import Call
+from torchcask.conversion.losses import describe_ties
 from torchcask.conversion.sources import Request
-from torchcask.conversion.ties import describe_ties
 from torchcask.errors import CaskWarning, UnsupportedError, listed
 from torchcask.operators.substitutes import ORIGINALS
 from torchcask.runtime.options import LoadOptions

@@ -1,4 +1,4 @@
-"""The zip that `.pt2` and TorchScript files both are."""
+"""The zip that `.pt2` files and TorchScript files are, and those of `torch.save`."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from torchcask.archive.attachments import File, in_memory
 from torchcask.errors import CaskWarning, DamagedError, ForbiddenError, UnsupportedError, listed
 from torchcask.limits import MAX_METADATA_BYTES, check_limit
-from torchcask.records.interface import ALIGNMENT, FETCH_AGAIN
+from torchcask.records.interface import ALIGNMENT, BLOCK, FETCH_AGAIN
 from torchcask.records.memory import allocate
 from torchcask.records.zips import Members
 
@@ -28,7 +28,7 @@ class TorchZip:
 
     def __init__(self, members: Members) -> None:
         self._members = members
-        marks = ("/archive_format", "/constants.pkl")
+        marks = ("/archive_format", "/constants.pkl", "/data.pkl")
         self._root = min((p for p in members.infos if p.endswith(marks)), key=len, default="")
         if not self._root:
             raise UnsupportedError(
@@ -44,13 +44,33 @@ class TorchZip:
         if "byteorder" in self.paths and self.read_metadata("byteorder") != b"little":
             raise UnsupportedError("it is big-endian. Load and save it with torch on this machine.")
 
+    def _info(self, path: str) -> zipfile.ZipInfo:
+        full = self._root + path
+        if full not in self._members.infos:
+            raise DamagedError(f"{path!r:.200} is missing from the zip. {FETCH_AGAIN}")
+        self._unread.pop(full, None)
+        return self._members.infos[full]
+
+    def size(self, path: str) -> int:
+        return self._info(path).file_size
+
+    def stream(self, path: str) -> Iterator[memoryview]:
+        """Blocks, each valid until the next is asked for. They are checked after the last."""
+        info = self._info(path)
+        self._members.read_ahead(self._root + path)
+        buffer = memoryview(bytearray(min(info.file_size, BLOCK)))
+        checksum = 0
+        for start in range(0, info.file_size, BLOCK):
+            block = buffer[: info.file_size - start]
+            self._members.read_into(self._root + path, start, block)
+            checksum = zlib.crc32(block, checksum)
+            yield block
+        _check(path, info, checksum)
+
     def read(self, path: str) -> memoryview:
         members = self._members
         full = self._root + path
-        if full not in members.infos:
-            raise DamagedError(f"{path!r} is missing from the zip. {FETCH_AGAIN}")
-        self._unread.pop(full, None)
-        info = members.infos[full]
+        info = self._info(path)
         members.read_ahead(full)
         start = members.start(full)
         mapping = None if info.compress_type or start % ALIGNMENT else members.source.mapping()
@@ -59,9 +79,7 @@ class TorchZip:
             members.read_into(full, 0, data)
         else:
             data = mapping[start : start + info.file_size]
-        # torch never checks a member's CRC, and can be told to leave it zero.
-        if info.CRC and zlib.crc32(data) != info.CRC:
-            raise DamagedError(f"{path!r} fails its checksum. {FETCH_AGAIN}")
+        _check(path, info, zlib.crc32(data))
         return data
 
     def read_metadata(self, path: str) -> bytes:
@@ -91,6 +109,12 @@ class TorchZip:
         if dropped:
             message = f"no part of the program, and left out: {listed(dropped, 50)}."
             warnings.warn(message, CaskWarning, stacklevel=4)
+
+
+def _check(path: str, info: zipfile.ZipInfo, checksum: int) -> None:
+    # torch never checks a member's CRC, and can be told to leave it zero.
+    if info.CRC and checksum != info.CRC:
+        raise DamagedError(f"{path!r} fails its checksum. {FETCH_AGAIN}")
 
 
 def needs_trust(what: str) -> ForbiddenError:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import fsspec
 import tenacity
 
-from torchcask.errors import AccessError, CaskError
+from torchcask.errors import AccessError, CaskError, NotFoundError
 from torchcask.records.locations import StorageOptions, without_secrets
 
 ATTEMPTS = 6
@@ -68,7 +68,9 @@ def reported(url: str) -> Iterator[None]:
     except CaskError:
         raise
     except Exception as error:
-        raise AccessError(_explain(error, url)) from None
+        cause = error.__cause__ or error
+        is_missing = isinstance(error, FileNotFoundError) or getattr(cause, "status", None) == 404
+        raise (NotFoundError if is_missing else AccessError)(_explain(error, url)) from None
 
 
 def _explain(error: Exception, url: str) -> str:

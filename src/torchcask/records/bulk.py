@@ -16,11 +16,9 @@ from torchcask.records.interface import (
     Record,
     runs,
 )
-from torchcask.records.memory import PageChooser, allocate_arena
+from torchcask.records.memory import ARENA_BYTES, PageChooser, allocate_arena
+from torchcask.records.ranges import in_batches
 
-# An arena is one allocation that several records share, and it lives while any of them does. Its
-# size is bounded so that a counter or a mask that outlives the weights does not keep them all.
-_ARENA_BYTES = 64 << 20
 # This many bytes are still in the processor's cache after they have been read.
 _CACHED_BYTES = 2 << 20
 # So much of a file is mapped ahead of its check. More would outlast what the caller has to do.
@@ -36,18 +34,8 @@ def batches(reader: Reader, whole: Iterable[Piece], most: int = BLOCK) -> Iterat
 
     A piece of a record that is not seekable stays whole, however large it is.
     """
-    batch: list[Piece] = []
-    size = 0
-    for piece in whole:
-        for part in _cut(reader, piece, most):
-            if batch and size + len(part.buffer) > most:
-                yield batch
-                batch = []
-                size = 0
-            batch.append(part)
-            size += len(part.buffer)
-    if batch:
-        yield batch
+    parts = (part for piece in whole for part in _cut(reader, piece, most))
+    return in_batches(parts, lambda part: len(part.buffer), most)
 
 
 def _cut(reader: Reader, piece: Piece, most: int) -> list[Piece]:
@@ -64,18 +52,14 @@ def _total_size(pieces: Iterable[Piece]) -> int:
     return sum(len(piece.buffer) for piece in pieces)
 
 
-def _by_arena(records: Iterable[Record]) -> Iterator[list[Record]]:
-    """The records in order, in the groups that will each share an arena."""
-    group: list[Record] = []
-    size = 0
-    for record in records:
-        if size >= _ARENA_BYTES:
-            yield group
-            group = []
-            size = 0
-        group.append(record)
-        size += record.size
-    yield group
+def warn_of_not_mapping(sizes: Iterable[int]) -> None:
+    if any(size >= SMALLEST_MAPPING for size in sizes):
+        warnings.warn(
+            "the weights were read, not mapped: mmap=True needs a local cask, directory or "
+            "aligned, uncompressed zip.",
+            CaskWarning,
+            stacklevel=3,
+        )
 
 
 class _MappedRun:
@@ -112,7 +96,7 @@ class BulkRead:
         records = [reader.record(name) for name in names]
         tasks = self._map(records) if mapped else []
         unmapped = [record for record in records if record.name not in self.buffers]
-        for group in _by_arena(unmapped):
+        for group in in_batches(unmapped, lambda record: record.size, ARENA_BYTES):
             tasks += self._read(group)
         self.crew = Crew(tasks, reader.concurrency)
 
@@ -130,13 +114,8 @@ class BulkRead:
             self.buffers[record.name] = buffer
             pieces.append(Piece(record, 0, buffer))
             ahead.add(mapping, offset, record.size)
-        if not pieces and any(record.size >= SMALLEST_MAPPING for record in records):
-            warnings.warn(
-                "the weights were read, not mapped: mmap=True needs a local cask, directory or "
-                "aligned, uncompressed zip.",
-                CaskWarning,
-                stacklevel=2,
-            )
+        if not pieces:
+            warn_of_not_mapping(record.size for record in records)
         checks = [functools.partial(reader.check, batch) for batch in batches(reader, pieces)]
         return [functools.partial(self._map_ahead, ahead), *checks]
 

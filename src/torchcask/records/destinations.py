@@ -8,6 +8,7 @@ from typing import IO
 
 from torchcask.errors import AccessError, UsageError
 from torchcask.records import platform
+from torchcask.records.interface import Progress
 from torchcask.records.locations import Location, StorageOptions, is_url, resolve
 
 # The disk is told to start writing each time that this many more bytes are waiting.
@@ -15,12 +16,17 @@ _WRITE_BACK_BYTES = 16 << 20
 
 
 class Sink:
-    """Writes a file from front to back, and all of each block even if a write takes only part."""
+    """Writes a file from front to back, and all of each block even if a write takes only part.
+
+    Attributes:
+        progress: Called with the size of each block.
+    """
 
     def __init__(self, file: IO[bytes], on_disk: bool = False) -> None:
         """`on_disk` says that `file` is a regular file that will be synced."""
         self._file = file
         self._on_disk = on_disk
+        self.progress: Progress | None = None
         self._size = 0
         self._sent_to_disk = 0
 
@@ -30,6 +36,8 @@ class Sink:
             count = self._write_some(rest)
             rest = rest[count:]
         self._size += len(data)
+        if self.progress:
+            self.progress(len(data))
         waiting = self._size - self._sent_to_disk
         if self._on_disk and waiting >= _WRITE_BACK_BYTES:
             platform.start_write_back(self._file.fileno(), self._sent_to_disk, waiting)

@@ -11,29 +11,21 @@ from torchcask.limits import MAX_METADATA_BYTES, check_limit
 from torchcask.records import platform
 from torchcask.records.interface import FETCH_AGAIN, SMALLEST_MAPPING, Piece, Reader, Record
 from torchcask.records.listing import LISTING, Listing, decode_listing
-from torchcask.records.sources import FileSource
-
-
-def _open_file(path: str) -> FileSource:
-    file = platform.open_regular_file(path)
-    if file is None:
-        raise DamagedError(f"{os.path.basename(path)!r} is not a regular file. {FETCH_AGAIN}")
-    return FileSource(file)
+from torchcask.records.sources import FileSource, open_regular
 
 
 def read_listing(folder: str) -> Listing:
     """The index in a folder."""
-    with contextlib.closing(_open_file(os.path.join(folder, LISTING))) as source:
+    with contextlib.closing(open_regular(os.path.join(folder, LISTING))) as source:
         check_limit("the size of the index", source.size, MAX_METADATA_BYTES)
         return decode_listing(source.read(0, source.size))
 
 
 def read_directory(root: str) -> "DirectoryReader":
     if not os.path.exists(os.path.join(root, LISTING)):
-        raise ForeignFileError(
-            f"it is a folder without a {LISTING}. Give a file, or a folder that was saved with "
-            "the layout 'directory'."
-        )
+        from torchcask.records.foreign import foreign_folder
+
+        raise foreign_folder(os.listdir(root))
     return DirectoryReader(root)
 
 
@@ -77,7 +69,7 @@ class DirectoryReader(Reader):
         file, whose bytes would fail the record's checksums.
         """
         try:
-            source = _open_file(platform.join_path(self._root, str(record.place)))
+            source = open_regular(platform.join_path(self._root, str(record.place)))
         except (FileNotFoundError, NotADirectoryError):
             raise self._missing_file(record) from None
         if source.size != record.size:

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import msgspec
-from xxhash import xxh3_64, xxh3_64_digest
+from xxhash import xxh3_64, xxh3_64_digest, xxh3_128_hexdigest
 
 from torchcask.errors import DamagedError, InvalidError, VersionError
 from torchcask.limits import MAX_METADATA_BYTES, MAX_METADATA_ITEMS, check_limit
+from torchcask.records.locations import Address
+from torchcask.records.ranges import in_batches
 from torchcask.version import FORMAT_VERSION
 
 # One checksum covers this many bytes of a record.
@@ -110,6 +112,7 @@ class Reader(ABC):
         layout: The layout's name, as `save` takes it.
         concurrency: How many fetches are worth running at once. None means one for each core.
         is_remote: Whether a fetch may cost a request.
+        address: Where the file is, if it has a path or a URL.
         version: The version of the format that the file was written in.
         records: The index, by name and in the order of writing.
     """
@@ -117,6 +120,7 @@ class Reader(ABC):
     layout: str
     concurrency: int | None = None
     is_remote = False
+    address: Address | None = None
 
     def __init__(self, records: Sequence[Record], version: int) -> None:
         self.version = version
@@ -240,17 +244,13 @@ def _runs_by_name(records: Iterable[Record]) -> dict[str, list[Record]]:
 
 def runs(records: Iterable[Record]) -> Iterator[list[Record]]:
     """The records in order, in groups of at most one block. A larger record is a group alone."""
-    run: list[Record] = []
-    size = 0
-    for record in records:
-        if run and size + record.size > BLOCK:
-            yield run
-            run = []
-            size = 0
-        run.append(record)
-        size += record.size
-    if run:
-        yield run
+    return in_batches(records, lambda record: record.size, BLOCK)
+
+
+def fingerprint(records: Iterable[Record]) -> str:
+    """What tells a file's contents from any other's, whatever its layout."""
+    rows = [(record.name, record.size, record.checksums) for record in records]
+    return xxh3_128_hexdigest(msgspec.json.encode(rows))
 
 
 def check_json_size(what: str, data: bytes | bytearray) -> None:

@@ -7,34 +7,73 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from torchcask.errors import UsageError
+from torchcask.errors import FolderError, NotFoundError, UsageError, about
 from torchcask.records import sources
 from torchcask.records.interface import Reader, Writer
-from torchcask.records.locations import Location, StorageOptions, is_url, resolve
+from torchcask.records.locations import (
+    SHARDS_INDEX,
+    Address,
+    Location,
+    StorageOptions,
+    display_name,
+    inside,
+    is_url,
+    resolve,
+)
 from torchcask.records.packed import FRAMINGS, PackedReader, PackedWriter
 
 LAYOUTS = ("cask", "zip", "zip-deflated", "directory", "protobuf")
 
 
 def open_source(src: Location, options: StorageOptions = None) -> sources.Source:
-    """The bytes of a file, whatever they are."""
+    """The bytes of a file, whatever they are. Of a sharded checkpoint, those of its index."""
     target = resolve(src, "read")
     if not isinstance(target, str):
         return sources.from_object(target)
     if not is_url(target):
-        return sources.from_path(target)
+        return sources.from_path(inside(target, SHARDS_INDEX) if os.path.isdir(target) else target)
     from torchcask.records.remote import RemoteSource
 
-    return RemoteSource(target, options)
+    if not target.partition("?")[0].endswith("/"):
+        with contextlib.suppress(FolderError):
+            return RemoteSource(target, options)
+    try:
+        return RemoteSource(inside(target, SHARDS_INDEX), options)
+    except NotFoundError:
+        raise NotFoundError(
+            f"it is a folder without the {SHARDS_INDEX} of a finished, sharded checkpoint. If it "
+            "has the layout 'directory', download it, or store it as a cask or a zip."
+        ) from None
+
+
+def open_beside(address: Address | None, name: str) -> sources.Source:
+    """One of the files that an index lists in its own folder. Errors name that file."""
+    if address is None:
+        raise UsageError("it is the index of several files. Give its path, or its folder's.")
+    path, options = address.beside(name)
+    with about(display_name(path)):
+        source = open_source(path, options) if is_url(path) else sources.ReopenedSource(path)
+    source.address = Address(path, options)
+    return source
+
+
+def is_directory(target: object) -> bool:
+    """Whether it is a local folder, other than a sharded checkpoint's."""
+    if not isinstance(target, str) or not os.path.isdir(target):
+        return False
+    from torchcask.records.listing import LISTING
+
+    names = os.listdir(target)
+    return LISTING in names or SHARDS_INDEX not in names
 
 
 def open_reader(src: Location, options: StorageOptions = None) -> Reader:
     """The records of a file or directory in any layout."""
     target = resolve(src, "read")
-    if isinstance(target, str) and os.path.isdir(target):
+    if is_directory(target):
         from torchcask.records.directory import read_directory
 
-        return read_directory(target)
+        return read_directory(str(target))
     source = open_source(target, options)
     try:
         return read_source(source)
@@ -49,12 +88,12 @@ def read_source(source: sources.Source) -> Reader:
     for framing in FRAMINGS.values():
         if head.startswith(framing.magic):
             return PackedReader(source, framing, head)
-    if head.startswith(b"PK"):
+    from torchcask.records.foreign import foreign_file, is_safetensors
+
+    if head.startswith(b"PK") and not is_safetensors(bytes(head)):
         from torchcask.records.zipped import ZipReader
 
         return ZipReader(source)
-    from torchcask.records.foreign import foreign_file
-
     raise foreign_file(bytes(head))
 
 
@@ -93,4 +132,4 @@ def _file_writer(dest: Location, layout: str, options: StorageOptions) -> Iterat
         try:
             yield writer
         finally:
-            writer.abandon()
+            writer.zip.abandon()

@@ -6,7 +6,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 from torchcask.errors import UsageError
 
@@ -14,9 +14,41 @@ Location: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
 # These are keyword arguments for the fsspec back end of a URL.
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
+# In a sharded checkpoint's folder, this file describes the whole.
+SHARDS_INDEX = "index.cask"
+
 _LONGEST_PATH = 4096
 # Hiding a secret that is shorter than this would blot out ordinary text too.
 _SHORTEST_SECRET = 4
+
+
+class Address(NamedTuple):
+    """An absolute path or a URL, with what it takes to open it."""
+
+    path: str
+    options: StorageOptions = None
+
+    def beside(self, name: str) -> "Address":
+        """The file of this name in the same folder."""
+        return self._replace(path=inside(self.folder().path, name))
+
+    def folder(self) -> "Address":
+        if not is_url(self.path):
+            return self._replace(path=os.path.dirname(self.path))
+        url, mark, query = self.path.partition("?")
+        scheme, _, rest = url.partition("://")
+        return self._replace(path=f"{scheme}://{rest.rpartition('/')[0]}{mark}{query}")
+
+    def file_name(self) -> str:
+        return os.path.basename(self.path.partition("?")[0] if is_url(self.path) else self.path)
+
+
+def inside(folder: str, name: str) -> str:
+    """The path or URL of a file in a folder. A URL keeps its query, which may hold a token."""
+    if not is_url(folder):
+        return os.path.join(folder, name)
+    url, mark, query = folder.partition("?")
+    return f"{url.removesuffix('/')}/{name}{mark}{query}"
 
 
 def resolve(location: Location, method: str) -> "str | IO[bytes]":
@@ -34,6 +66,17 @@ def resolve(location: Location, method: str) -> "str | IO[bytes]":
             "Bytes in memory go in an io.BytesIO."
         )
     return location
+
+
+def fixed_location(dest: Location) -> "str | IO[bytes]":
+    """What a destination means now, whatever the working directory is later."""
+    target = resolve(dest, "write")
+    return absolute(target) if isinstance(target, str) and not is_url(target) else target
+
+
+def absolute(path: str) -> str:
+    """Unlike `abspath`, it leaves a `..` that follows a link to the system."""
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def _path_of(file_url: str) -> str:

@@ -3,12 +3,17 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torchcask.errors import AccessError
 from torchcask.records import platform
+from torchcask.records.interface import ALIGNMENT
 from torchcask.records.platform import HUGE_PAGE
+from torchcask.records.ranges import in_batches
 
+# An arena is one allocation that several records share, and it lives while any of them does. Its
+# size is bounded so that a counter or a mask that outlives the weights does not keep them all.
+ARENA_BYTES = 64 << 20
 # So many page faults take a tenth of a millisecond.
 _SAMPLED_PAGES = 64
 # The time to fill fewer bytes says little about their pages.
@@ -35,6 +40,16 @@ def allocate_arena(size: int) -> memoryview:
         # Linux aligns a mapping to a huge page only if it is a whole number of them long.
         size += -size % HUGE_PAGE
     return allocate(size)
+
+
+def allocate_many(sizes: Iterable[int]) -> Iterator[memoryview]:
+    """Aligned memory of each size, in arenas of huge pages."""
+    for group in in_batches(sizes, lambda size: size, ARENA_BYTES):
+        arena = allocate_arena(sum(size + -size % ALIGNMENT for size in group))
+        platform.ask_for_huge_pages(arena, 0, len(arena))
+        for size in group:
+            yield arena[:size]
+            arena = arena[size + -size % ALIGNMENT :]
 
 
 def _fault_cost() -> float:

@@ -165,6 +165,7 @@ class PackedReader(Reader):
         self.layout = framing.layout
         self.concurrency = source.concurrency
         self.is_remote = source.is_remote
+        self.address = source.address
         self._source = source
         self._framing = framing
 

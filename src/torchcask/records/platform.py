@@ -32,8 +32,9 @@ _MOST_BYTES = 1 << 30
 _MOST_COPIED_BYTES = 8 << 20
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
-# These are Linux's numbers. Python does not name the second.
+# These are Linux's numbers. Python names only the first.
 _MADV_HUGEPAGE = 14
+_MADV_WIPEONFORK = 18
 _MADV_POPULATE_WRITE = 23
 HUGE_PAGE = 2 << 20
 
@@ -178,6 +179,11 @@ def ask_for_huge_pages(memory: memoryview, start: int, size: int) -> None:
 def populate_pages(memory: memoryview, start: int, size: int) -> None:
     """Asks Linux for the pages of part of a mapping now, in place of a fault for each."""
     _advise(memory, start, size, mmap.PAGESIZE, _MADV_POPULATE_WRITE)
+
+
+def keep_from_children(memory: memoryview) -> None:
+    """Asks Linux to give a forked child zeros in place of a mapping's pages."""
+    _advise(memory, 0, len(memory), mmap.PAGESIZE, _MADV_WIPEONFORK)
 
 
 def _advise(memory: memoryview, start: int, size: int, page_size: int, advice: int) -> None:
@@ -375,6 +381,17 @@ def thread_seconds() -> float:
     if hasattr(time, "thread_time"):
         return time.thread_time()
     return time.perf_counter()
+
+
+def exit_with_failure_later() -> None:
+    """Makes the exit status 1, once Python has shut down in order. Windows keeps its status.
+
+    An exit handler of Python's cannot change the status. Ending the process from one would lose
+    what other handlers and open files have yet to write.
+    """
+    library = _c_library()
+    if library is not None and hasattr(library, "__cxa_atexit"):
+        library["__cxa_atexit"](library["_exit"], ctypes.c_void_p(1), None)
 
 
 def process_namespace() -> str:

@@ -1,6 +1,9 @@
 """Ranges of bytes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def joined(ranges: Iterable[range], gap: int = 0) -> list[range]:
@@ -13,3 +16,19 @@ def joined(ranges: Iterable[range], gap: int = 0) -> list[range]:
         else:
             found.append(each)
     return found
+
+
+def in_batches(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """The items in order, in groups of at most `most` bytes. A larger item is a group alone."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        size = size_of(item)
+        if batch and total + size > most:
+            yield batch
+            batch = []
+            total = 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch

@@ -8,9 +8,9 @@ from typing import Protocol
 
 import fsspec
 
-from torchcask.errors import AccessError
+from torchcask.errors import FolderError
 from torchcask.records.backends import Part, file_system, reported, retrying, scheme_of
-from torchcask.records.locations import StorageOptions
+from torchcask.records.locations import Address, StorageOptions
 from torchcask.records.ranges import joined
 from torchcask.records.sources import HEAD, Source, ended_early
 
@@ -53,7 +53,7 @@ class _FsspecObject:
     def first_part(self, size: int) -> Part:
         info = self._fs.info(self._path)
         if info["type"] == "directory":
-            raise AccessError("it is a folder. Download it, or store it as a cask or a zip.")
+            raise FolderError("it is a folder. Give a file in it.")
         # An object whose size the server does not tell is fetched whole, like a small one.
         self._size = info["size"] or 0
         if self._size > _TAIL:
@@ -97,6 +97,7 @@ class RemoteSource(Source):
 
     def __init__(self, url: str, options: StorageOptions) -> None:
         self._url = url
+        self.address = Address(url, options)
         self._held = _Held()
         self._kept = Part(start=0, data=b"", total=0)
         with reported(url):

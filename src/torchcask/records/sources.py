@@ -6,11 +6,13 @@ import os
 import stat
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import IO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
 
 from torchcask.errors import DamagedError, UsageError
 from torchcask.records import platform
+from torchcask.records.interface import BLOCK, FETCH_AGAIN
+from torchcask.records.locations import Address, absolute, display_name
 
 # This many bytes at the start of a file tell what kind of file it is.
 HEAD = 256
@@ -26,11 +28,18 @@ class Source(ABC):
         size: The number of bytes.
         concurrency: How many reads are worth running at once. None means one for each core.
         is_remote: Whether a read may cost a request.
+        address: Where the bytes are, if they have a path or a URL.
     """
 
     size: int
     concurrency: int | None = None
     is_remote = False
+    address: Address | None = None
+
+    @property
+    def name(self) -> str:
+        """What messages call it, if it has an address."""
+        return display_name(self.address.path) if self.address else ""
 
     @abstractmethod
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
@@ -40,6 +49,16 @@ class Source(ABC):
         data = bytearray(size)
         self.read_into(offset, [memoryview(data)])
         return data
+
+    def stream(self, wanted: range) -> Iterator[memoryview]:
+        """Blocks, each valid until the next is asked for. A remote source reads ahead."""
+        if len(wanted) < BLOCK and not self.has(wanted):
+            self.keep(range(wanted.start, min(wanted.start + BLOCK, self.size)))
+        buffer = memoryview(bytearray(min(len(wanted), BLOCK)))
+        for start in wanted[::BLOCK]:
+            block = buffer[: wanted.stop - start]
+            self.read_into(start, [block])
+            yield block
 
     def holding(self, ranges: Iterable[range]) -> contextlib.AbstractContextManager[None]:
         """Announces what this thread reads in the block, so a remote source can join requests."""
@@ -113,6 +132,27 @@ def _drop_filled(buffers: list[memoryview], count: int) -> None:
     del buffers[:filled]
 
 
+class ReopenedSource(Source):
+    """Opens a regular file for each read, so that there can be more of these than descriptors."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        with contextlib.closing(open_regular(path)) as source:
+            self.size = source.size
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        with contextlib.closing(open_regular(self._path)) as source:
+            source.read_into(offset, buffers)
+
+
+def open_regular(path: str) -> FileSource:
+    """For a path that a file names, where a pipe would keep us waiting."""
+    file = platform.open_regular_file(path)
+    if file is None:
+        raise DamagedError(f"{os.path.basename(path)!r} is not a regular file. {FETCH_AGAIN}")
+    return FileSource(file)
+
+
 class ObjectSource(Source):
     """A user's seekable file object, from its present position to its end."""
 
@@ -136,10 +176,49 @@ class ObjectSource(Source):
                     offset += len(data)
 
 
+class Window(io.RawIOBase):
+    """Part of a source as a file object, for the libraries that need one."""
+
+    def __init__(self, source: Source, start: int, size: int) -> None:
+        self._source = source
+        self._start = start
+        self.size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}
+        position = origins[whence] + offset
+        if position < 0:
+            raise OSError("a seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer).cast("B")[: max(self.size - self._position, 0)]
+        self._source.read_into(self._start + self._position, [wanted])
+        self._position += len(wanted)
+        return len(wanted)
+
+    def read(self, size: int | None = -1) -> bytes:
+        """Unlike that of its base, it takes no more memory than there are bytes."""
+        left = max(self.size - self._position, 0)
+        data = bytearray(left if size is None or size < 0 else min(size, left))
+        self.readinto(data)
+        return bytes(data)
+
+
 def from_path(path: str) -> Source:
     file = io.FileIO(path)
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-        return FileSource(file)
+        source = FileSource(file)
+        source.address = Address(absolute(path))
+        return source
     with file:
         return _spooled(file)
 

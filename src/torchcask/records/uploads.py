@@ -18,14 +18,18 @@ _READ_ONLY = ("http", "https", "zip", "tar")
 _PUBLISHED_ON_CLOSE = ("s3", "s3a", "gs", "gcs", "hf")
 
 
+def is_object_store(url: str) -> bool:
+    return scheme_of(url) in _PUBLISHED_ON_CLOSE
+
+
 def exists(url: str, options: StorageOptions) -> bool:
     """Whether saving to the URL would replace something."""
     with reported(url):
-        fs, path = _writable_file_system(url, options)
+        fs, path = writable_file_system(url, options)
         return bool(retrying(fs.exists)(path))
 
 
-def _writable_file_system(url: str, options: StorageOptions) -> tuple[AbstractFileSystem, str]:
+def writable_file_system(url: str, options: StorageOptions) -> tuple[AbstractFileSystem, str]:
     scheme = scheme_of(url)
     if scheme in _READ_ONLY:
         raise AccessError(f"{scheme}:// can only be read. Save to a path or to an object store.")
@@ -36,8 +40,8 @@ def _writable_file_system(url: str, options: StorageOptions) -> tuple[AbstractFi
 def upload(url: str, options: StorageOptions) -> Iterator[IO[bytes]]:
     """A file that becomes the URL's object if the block raises no error."""
     with reported(url):
-        fs, path = _writable_file_system(url, options)
-        publish = _by_closing if scheme_of(url) in _PUBLISHED_ON_CLOSE else _by_renaming
+        fs, path = writable_file_system(url, options)
+        publish = _by_closing if is_object_store(url) else _by_renaming
         with publish(fs, path) as file:
             yield file
 

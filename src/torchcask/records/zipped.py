@@ -34,20 +34,16 @@ _PADDING_FIELD_ID = 0xD935
 _LARGEST_HELD_MEMBER = 2 * BLOCK
 
 
-class ZipWriter(Writer):
-    def __init__(self, sink: "Sink", deflate: bool) -> None:
-        super().__init__()
+class AlignedZip:
+    """Writes a zip from front to back. Its members are aligned, unless they are deflated."""
+
+    def __init__(self, sink: "Sink", deflate: bool = False) -> None:
         self._sink = sink
         self._deflate = deflate
         # A sink cannot seek, so `zipfile` writes the same bytes to a file as to a pipe.
         self._zip = zipfile.ZipFile(cast("IO[bytes]", sink), "w")
 
-    def _store(self, name: str, size: int, blocks: Iterator[memoryview]) -> str:
-        path = FOLDER + name
-        self._add_member(path, blocks)
-        return path
-
-    def _add_member(self, path: str, blocks: Iterable[bytes | memoryview]) -> None:
+    def add(self, path: str, blocks: Iterable[bytes | memoryview]) -> None:
         # The date is left at its default of 1980, so that equal programs give equal files.
         info = zipfile.ZipInfo(path)
         info.create_system = _UNIX
@@ -71,20 +67,37 @@ class ZipWriter(Writer):
         # A field's size counts the two bytes of the alignment, and the zeros.
         return _PADDING_FIELD.pack(_PADDING_FIELD_ID, 2 + len(zeros), ALIGNMENT) + zeros
 
-    def finish(self) -> None:
-        self._add_member(LISTING, [encode_listing(self.records)])
-        directory_start = self._sink.tell()
+    def close(self) -> None:
         self._zip.close()
+
+    def abandon(self) -> None:
+        """Keeps `zipfile` from completing an unfinished zip when it is garbage collected."""
+        self._zip.fp = None
+
+
+class ZipWriter(Writer):
+    def __init__(self, sink: "Sink", deflate: bool) -> None:
+        super().__init__()
+        self._sink = sink
+        self.zip = AlignedZip(sink, deflate)
+
+    def _store(self, name: str, size: int, blocks: Iterator[memoryview]) -> str:
+        path = FOLDER + name
+        self.zip.add(path, blocks)
+        return path
+
+    def finish(self) -> None:
+        listing = encode_listing(self.records)
+        self.zip.add(LISTING, [listing])
+        directory_start = self._sink.tell()
+        self.zip.close()
         if self._sink.tell() - directory_start > MAX_ZIP_DIRECTORY_BYTES:
             raise LimitError(
                 f"a zip of {len(self.records):,} records has a directory past the limit of "
                 f"{MAX_ZIP_DIRECTORY_BYTES:,} bytes. Use the layout 'cask'."
             )
-        check_inflation(sum(info.file_size for info in self._zip.filelist), self._sink.tell())
-
-    def abandon(self) -> None:
-        """Keeps `zipfile` from completing an unfinished zip when it is garbage collected."""
-        self._zip.fp = None
+        inflated = len(listing) + sum(record.size for record in self.records)
+        check_inflation(inflated, self._sink.tell())
 
 
 class ZipReader(Reader):

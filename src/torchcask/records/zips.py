@@ -3,10 +3,8 @@
 import bz2
 import contextlib
 import functools
-import io
 import itertools
 import lzma
-import os
 import struct
 import threading
 import zipfile
@@ -18,7 +16,7 @@ from torchcask import limits
 from torchcask.errors import AccessError, DamagedError, LimitError
 from torchcask.limits import check_limit
 from torchcask.records.interface import BLOCK, FETCH_AGAIN
-from torchcask.records.sources import Source
+from torchcask.records.sources import Source, Window
 
 # Of the header before a member's data, this reads the signature and the sizes of the name and of
 # the extra fields. Those two follow it.
@@ -68,42 +66,9 @@ def _reporting_damage(subject: str) -> Iterator[None]:
         raise damage from None
 
 
-class _Window(io.RawIOBase):
-    """Part of a source as a file object, which `zipfile` and `bz2` need."""
-
-    def __init__(self, source: Source, start: int, size: int) -> None:
-        self._source = source
-        self._start = start
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        position = origins[whence] + offset
-        if position < 0:
-            raise OSError("a seek before the start of the file")
-        self._position = position
-        return position
-
-    def read(self, size: int | None = -1) -> bytes:
-        left = max(self._size - self._position, 0)
-        count = left if size is None or size < 0 else min(size, left)
-        if not count:
-            return b""
-        data = self._source.read(self._start + self._position, count)
-        self._position += count
-        return bytes(data)
-
-
 def _open_zip(source: Source) -> zipfile.ZipFile:
     """Reads a zip's directory, if that and the members are within the limits."""
-    window = cast("IO[bytes]", _Window(source, 0, source.size))
+    window = cast("IO[bytes]", Window(source, 0, source.size))
     with _reporting_damage("the zip's directory"):
         size = _directory_size(window)
         # A size larger than the file is damage, which ZipFile reports.
@@ -251,7 +216,7 @@ class Members:
         info = self.infos[path]
         if info.compress_type == zipfile.ZIP_BZIP2:
             # `zipfile` sets no bound on how much bzip2 it inflates in one read.
-            window = _Window(self.source, self.start(path), info.compress_size)
+            window = Window(self.source, self.start(path), info.compress_size)
             return bz2.BZ2File(cast("IO[bytes]", window))
         with self._lock:
             return self._zip.open(info)

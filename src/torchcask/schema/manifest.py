@@ -8,6 +8,8 @@ from torchcask.limits import MAX_SUBMODULES, MAX_TEXT_LENGTH, check_limit
 from torchcask.schema.arguments import ITEM_SIZES, Argument, Float, Global, Row, Section
 
 RAW = "raw"
+# The required extension for storages whose bytes lie in other files.
+SHARDS = "shards"
 
 
 class Storage(Row, frozen=True):
@@ -142,6 +144,14 @@ class Manifest(Section, frozen=True):
     files: tuple[Attachment, ...] = ()
     extensions: tuple[Extension, ...] = ()
 
+    @property
+    def is_sharded(self) -> bool:
+        return any(each.name == SHARDS and each.required for each in self.extensions)
+
+    @property
+    def optional_extensions(self) -> list[Extension]:
+        return [each for each in self.extensions if not each.required]
+
     def views(self, tensor: int) -> list[View]:
         """The views that hold a tensor's data."""
         form = self.tensors[tensor].form
@@ -160,7 +170,7 @@ class Manifest(Section, frozen=True):
         sizes = {
             storage_record(index): storage.size
             for index, storage in enumerate(self.storages)
-            if storage.device != "meta"
+            if storage.device != "meta" and storage.kept == RAW
         }
         for index, file in enumerate(self.files):
             sizes[file_record(index)] = file.size
@@ -239,6 +249,14 @@ def with_parts(manifest: Manifest, rows: Iterable[int]) -> list[int]:
             if not isinstance(form, View):
                 pending += form.parts
     return sorted(found)
+
+
+def contiguous_stride(shape: Sequence[int]) -> tuple[int, ...]:
+    """In C order, as torch gives it."""
+    stride = [1] * len(shape)
+    for dim in reversed(range(1, len(shape))):
+        stride[dim - 1] = stride[dim] * max(shape[dim], 1)
+    return tuple(stride)
 
 
 def span(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:

@@ -10,6 +10,7 @@ from torchcask.limits import check_limit
 from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.schema.manifest import (
     RAW,
+    SHARDS,
     STATE_TREE_ROLES,
     Manifest,
     ModuleTree,
@@ -32,8 +33,8 @@ _INT64 = 2**63
 
 
 def refuse_required_extensions(names: Iterable[str]) -> None:
-    """This version of torchcask knows no extension."""
-    unknown = [name[:200] for name in names]
+    """Refuses those that this version of torchcask does not know."""
+    unknown = [name[:200] for name in names if name != SHARDS]
     if unknown:
         raise VersionError(
             f"it needs the extension {listed(unknown)}, which this torchcask does not know. "
@@ -43,9 +44,11 @@ def refuse_required_extensions(names: Iterable[str]) -> None:
 
 def verify_manifest(manifest: Manifest) -> None:
     refuse_required_extensions(each.name for each in manifest.extensions if each.required)
+    ways = (RAW, SHARDS) if manifest.is_sharded else (RAW,)
+    require(manifest.state or SHARDS not in ways, "it has shards, and no tree of state")
     for storage in manifest.storages:
         require(0 <= storage.size < _INT64, "a storage has an impossible size")
-        require(storage.kept == RAW, "a storage is kept in a way that no required extension gives")
+        require(storage.kept in ways, "a storage is kept in a way that no required extension gives")
         verify_device(storage.device)
     _verify_tensors(manifest)
     _verify_programs(manifest)

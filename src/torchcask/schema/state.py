@@ -109,10 +109,10 @@ class State(Section, frozen=True):
     root: Value
     containers: tuple[Container, ...]
 
-    def stored_leaves(self, root: Value) -> Iterator[StoredLeaf]:
-        """The leaves below `root` that have their data in a tensor."""
+    def stored_leaves(self, *roots: Value) -> Iterator[StoredLeaf]:
+        """The leaves below these values that have their data in a tensor."""
         seen = set()
-        pending = [root]
+        pending = list(roots)
         while pending:
             value = pending.pop()
             if type(value) is Reference and value.row not in seen:

@@ -16,7 +16,7 @@ from torchcask.errors import UnsupportedError
 from torchcask.limits import MAX_EQUAL_HASHES, check_limit
 from torchcask.schema.state import ContainerKind
 
-_FACTORIES = {cls.__name__: cls for cls in (list, dict, set, tuple, int, float, str, bool)}
+FACTORIES = {cls.__name__: cls for cls in (list, dict, set, tuple, int, float, str, bool)}
 
 
 class Parts(Struct, frozen=True):
@@ -104,7 +104,7 @@ def _dict_with_attributes(cls: type) -> Rule:
 
 def _split_default_dict(value: collections.defaultdict[Any, Any]) -> Parts:
     factory = value.default_factory
-    if factory is not None and factory not in _FACTORIES.values():
+    if factory is not None and factory not in FACTORIES.values():
         raise UnsupportedError(
             f"it is a defaultdict that calls {factory!r:.80}. Store dict(...) of it instead."
         )
@@ -112,7 +112,7 @@ def _split_default_dict(value: collections.defaultdict[Any, Any]) -> Parts:
 
 
 def _build_default_dict(parts: Parts) -> collections.defaultdict[Any, Any]:
-    factory = None if parts.extra is None else _FACTORIES[parts.extra]
+    factory = None if parts.extra is None else FACTORIES[parts.extra]
     return collections.defaultdict(factory, _build_dict(parts))
 
 

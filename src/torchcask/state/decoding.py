@@ -26,7 +26,15 @@ def load_state(store: Store, placement: Placement, keys: Sequence[Any] | None) -
         return _state_dict(store, placement, keys)
     if keys is not None:
         state = _with_only(state, keys)
-    leaves = list(state.stored_leaves(state.root)) if store.manifest.tensors else []
+    (root,) = load_values(store, state, [state.root], placement)
+    return root
+
+
+def load_values(
+    store: Store, state: s.State, values: Sequence[s.Value], placement: Placement
+) -> list[Any]:
+    """Some values of the file's tree. Only their tensors are read."""
+    leaves = list(state.stored_leaves(*values)) if store.manifest.tensors else []
     rows = {leaf.tensor for leaf in leaves if type(leaf) is s.TensorLeaf}
     host_rows = {leaf.tensor for leaf in leaves if type(leaf) is not s.TensorLeaf}
     if placement.device in (None, "cpu"):
@@ -34,7 +42,11 @@ def load_state(store: Store, placement: Placement, keys: Sequence[Any] | None) -
     else:  # NumPy has no other device.
         tensors = load_tensors(store, rows, placement)
         on_host = load_tensors(store, host_rows, replace(placement, device="cpu"))
-    return _Decoder(state, tensors, on_host).decode(state.root)
+    return list(map(StateDecoder(state, tensors, on_host).decode, values))
+
+
+def decode_keys(state: s.State, container: s.Container) -> list[Any]:
+    return list(map(StateDecoder(state, {}, {}).decode, container.keys))
 
 
 def _state_dict(
@@ -52,8 +64,7 @@ def _with_only(state: s.State, keys: Sequence[Any]) -> s.State:
     root = state.containers[state.root.row] if isinstance(state.root, s.Reference) else None
     if root is None or root.kind not in s.DICT_KINDS:
         raise UsageError("its state is not a dict, and so has no keys to pick. Leave out `keys`.")
-    decoder = _Decoder(state, {}, {})
-    picked = _find([decoder.decode(key) for key in root.keys], keys)
+    picked = _find(decode_keys(state, root), keys)
     smaller = replace(
         root,
         keys=tuple(root.keys[index] for index in picked),
@@ -80,7 +91,9 @@ def _find(stored: Sequence[Any], wanted: Iterable[Any]) -> list[int]:
     return sorted(found)
 
 
-class _Decoder:
+class StateDecoder:
+    """Rebuilds values around the tensors that it is given, by their rows."""
+
     def __init__(
         self,
         state: s.State,

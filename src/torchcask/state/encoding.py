@@ -18,7 +18,7 @@ from torchcask.state import arrays
 from torchcask.state.containers import RULES
 from torchcask.state.leaves import encode_leaf, stand_for_themselves
 from torchcask.state.spelling import name_leaves, spell_value
-from torchcask.tensors.encoding import TensorTable
+from torchcask.tensors.encoding import Home, TensorTable
 
 # From this size on, a byte string is kept as a storage, and so is read only when it is wanted.
 _LONG_BYTES = 64 << 10
@@ -26,10 +26,10 @@ _KINDS = {rule.cls: kind for kind, rule in RULES.items() if rule.cls is not torc
 _quoted = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def encode_state(root: object) -> Contents:
+def encode_state(root: object, home: Home | None = None) -> Contents:
     encoder = _Encoder()
     state = encoder.encode(root)
-    contents = encoder.tensors.finish(weights=())
+    contents = encoder.tensors.finish(weights=(), home=home)
     verify_state(state, contents.manifest)
     weights = name_leaves(state) if contents.manifest.tensors else ()
     manifest = replace(contents.manifest, state=True, weights=tuple(weights))
@@ -42,6 +42,30 @@ class _Step(Struct, frozen=True):
     kind: s.ContainerKind
     key: s.Value  # or the index
     part: str = "item"  # or "key", or "attributes"
+
+
+class _Path(Struct, frozen=True):
+    """From the root to a value. It is spelled out only for a message."""
+
+    steps: Sequence[_Step]
+    containers: Sequence[s.Container]
+
+    def __str__(self) -> str:
+        """As Python would reach it: `state["run"][1].hook`."""
+        text = "state"
+        is_attribute = False
+        for step in self.steps:
+            if step.part == "key" or step.kind in s.SET_KINDS:
+                return f"{'a key' if step.part == 'key' else 'an item'} of {text}"
+            if step.part == "item":
+                text += self._spell_key(step.key, is_attribute or step.kind in s.NAMESPACE_KINDS)
+            is_attribute = step.part == "attributes"
+        return text
+
+    def _spell_key(self, key: s.Value, is_attribute: bool) -> str:
+        if not isinstance(key, str):
+            return f"[{spell_value(self.containers, key)}]"
+        return f".{key[:200]}" if is_attribute else f"[{_quoted(key[:200])}]"
 
 
 class _Seen(Struct, frozen=True):
@@ -63,28 +87,11 @@ class _Encoder:
         try:
             return s.State(self._value(root), tuple(self._containers))
         except CaskError as error:
-            label = self._spell_path(self._path)
+            label = str(_Path(self._path, self._containers))
             if error.args[0].startswith(label):  # The table of tensors has named it.
                 raise
             with placed(label):
                 raise
-
-    def _spell_path(self, path: list[_Step]) -> str:
-        """As Python would reach it: `state["run"][1].hook`."""
-        text = "state"
-        is_attribute = False
-        for step in path:
-            if step.part == "key" or step.kind in s.SET_KINDS:
-                return f"{'a key' if step.part == 'key' else 'an item'} of {text}"
-            if step.part == "item":
-                text += self._spell_key(step.key, is_attribute or step.kind in s.NAMESPACE_KINDS)
-            is_attribute = step.part == "attributes"
-        return text
-
-    def _spell_key(self, key: s.Value, is_attribute: bool) -> str:
-        if not isinstance(key, str):
-            return f"[{spell_value(self._containers, key)}]"
-        return f".{key[:200]}" if is_attribute else f"[{_quoted(key[:200])}]"
 
     def _value(self, value: Any) -> s.Value:
         cls = type(value)
@@ -112,7 +119,7 @@ class _Encoder:
 
     def _add_tensor(self, tensor: torch.Tensor) -> int:
         self._data_count += 1
-        return self.tensors.add(tensor, self._spell_path(self._path))
+        return self.tensors.add(tensor, _Path(tuple(self._path), self._containers))
 
     def _tensor(self, tensor: torch.Tensor) -> s.Value:
         leaf = s.TensorLeaf(self._add_tensor(tensor))
@@ -151,7 +158,7 @@ class _Encoder:
 
     def _enter(self, value: object) -> None:
         if id(value) in self._open:
-            outer = self._spell_path(self._path[: self._open[id(value)]])
+            outer = _Path(self._path[: self._open[id(value)]], self._containers)
             raise UnsupportedError(
                 f"it is {outer} again, and a tree cannot hold a cycle. Leave one of the two out."
             )

@@ -88,13 +88,13 @@ def _composite(
 
         tensor = from_parts(parts, form.shape, decode_option(form.layout), form.coalesced)
     else:
-        tensor = _quantized(form, parts)
+        tensor = quantized_of(form, parts)
     if tensor.shape != form.shape or tensor.dtype != decode_dtype(form.dtype):
         raise ValueError(f"its parts make a {tensor.dtype} of shape {tuple(tensor.shape)}")
     return tensor
 
 
-def _quantized(form: m.Quantized, parts: list[torch.Tensor]) -> torch.Tensor:
+def quantized_of(form: m.Quantized, parts: list[torch.Tensor]) -> torch.Tensor:
     """A view of its integers, with their strides."""
     integers = parts[0]
     if integers.is_meta:

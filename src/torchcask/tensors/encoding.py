@@ -40,22 +40,22 @@ class TensorTable:
         self._extents: dict[int, Extent] = {}  # by row
         self._regions: Mapping[int, Region] = {}
 
-    def add(self, tensor: torch.Tensor, label: str) -> int:
-        """The tensor's row. `label` is what messages call it."""
+    def add(self, tensor: torch.Tensor, label: object) -> int:
+        """The tensor's row. The text of `label` is what messages call it."""
         try:
             return self._add(tensor, label, 0)
         except CaskError:
-            with placed(label):
+            with placed(str(label)):
                 raise
 
-    def _add(self, tensor: torch.Tensor, label: str, depth: int) -> int:
+    def _add(self, tensor: torch.Tensor, label: object, depth: int) -> int:
         if id(tensor) not in self._rows:
             check_limit("the nesting of a tensor", depth, MAX_SUBCLASS_NESTING)
             _refuse_opaque(tensor)
             form = _encode_form(tensor, lambda part: self._add(part, label, depth + 1))
             row = len(self._tensors)
             if isinstance(form, m.View):
-                self._extents[row] = Extent(tensor, label)
+                self._extents[row] = Extent(tensor, form, label)
             self._rows[id(tensor)] = row
             self._held.append(tensor)
             is_parameter = isinstance(tensor, torch.nn.Parameter)
@@ -81,13 +81,14 @@ class TensorTable:
             extent = self._extents[row]
             if region not in numbers:
                 numbers[region] = len(storages)
-                device = home(extent.storage) if home else str(region.device)
+                device = "cpu" if extent.is_on_host else str(region.device)
+                device = home(extent.storage) if home else device
                 storages.append(m.Storage(region.size, device))
-                if region.device.type != "meta":
-                    payloads[m.storage_record(numbers[region])] = region.blocks
+                if device != "meta":
+                    payloads[m.storage_record(numbers[region])] = region
             tensor = self._tensors[row]
             form = replace(tensor.form, storage=numbers[region], offset=region.offset(extent))
-            self._tensors[row] = replace(tensor, form=form)
+            self._tensors[row] = m.Tensor(form, tensor.parameter, tensor.requires_grad)
         manifest = m.Manifest(
             torchcask_version=__version__,
             torch_version=compat.TORCH_VERSION,
@@ -108,7 +109,7 @@ class TensorTable:
             return all(map(self.is_intact, form.parts))
         extent = self._extents[row]
         region = self._regions[row]
-        whole = extent.storage.nbytes()
+        whole = extent.storage_size
         return not whole or (region.start == extent.base and region.keeps(extent.base, whole))
 
     def keeps(
@@ -181,6 +182,17 @@ def _is_plain_parameter(cls: type) -> bool:
     return issubclass(cls, parameter) and not overrides
 
 
+def _refuse_opaque_subclass(tensor: torch.Tensor) -> None:
+    cls = type(tensor)
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UnsupportedError("it is lazy, and has no data yet. Call its module once first.")
+    if not (_is_plain_parameter(cls) or hasattr(cls, "__tensor_flatten__")):
+        raise UnsupportedError(
+            f"its class {cls.__module__}.{cls.__qualname__} has no __tensor_flatten__, so its "
+            "data is unknown. Give it one, or use a real, plain tensor."
+        )
+
+
 def _refuse_opaque(tensor: object) -> None:
     cls = type(tensor)
     if not isinstance(tensor, torch.Tensor):
@@ -188,14 +200,8 @@ def _refuse_opaque(tensor: object) -> None:
             f"it is a {cls.__name__}, not a tensor. A native script object or other opaque state "
             "cannot be stored; keep that state in buffers."
         )
-    if torch.nn.parameter.is_lazy(tensor):
-        raise UnsupportedError("it is lazy, and has no data yet. Call its module once first.")
-    is_plain = cls is torch.Tensor or cls is torch.nn.Parameter or _is_plain_parameter(cls)
-    if not (is_plain or hasattr(cls, "__tensor_flatten__")):
-        raise UnsupportedError(
-            f"its class {cls.__module__}.{cls.__qualname__} has no __tensor_flatten__, so its "
-            "data is unknown. Give it one, or use a real, plain tensor."
-        )
+    if cls is not torch.Tensor and cls is not torch.nn.Parameter:
+        _refuse_opaque_subclass(tensor)
     if tensor.is_nested or tensor.is_mkldnn:
         raise UnsupportedError("nested and mkldnn tensors cannot be stored. Make it dense.")
     if tensor._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):

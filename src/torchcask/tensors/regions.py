@@ -2,40 +2,48 @@
 
 import bisect
 import ctypes
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from torchcask.errors import UnsupportedError
-from torchcask.records.interface import BLOCK, CHUNK
+from torchcask.records.interface import CHUNK
 from torchcask.records.memory import allocate
 from torchcask.records.ranges import joined
-from torchcask.schema.manifest import span
+from torchcask.schema.arguments import ITEM_SIZES
+from torchcask.schema.manifest import View, span
+from torchcask.tensors.downloading import download
 
 # The devices on which `data_ptr()` is an address. On MPS it is a handle, and on `meta` it is zero.
 _ADDRESSED = ("cpu", "cuda", "xpu")
 # Small enough to stay in the processor's cache while it is copied, hashed and written.
-_SNAPSHOT = 2 * CHUNK
+_COPIED_BYTES = 2 * CHUNK
 
 
 class Extent:
     """The memory that one strided tensor sees. Without addresses, each storage counts from 0."""
 
-    def __init__(self, tensor: torch.Tensor, label: str) -> None:
+    def __init__(self, tensor: torch.Tensor, view: View, label: object) -> None:
         self.label = label  # what messages call the tensor
         self.storage = tensor.untyped_storage()
+        self.storage_size = self.storage.nbytes()
         self.device = tensor.device
-        self.shape = tuple(tensor.shape)
-        self.stride = tensor.stride()
-        self.item_size = tensor.element_size()
-        self.size = span(self.shape, self.stride) * self.item_size
+        self.is_on_host = tensor.is_cpu
+        self.is_contiguous = tensor.is_contiguous()
+        self.shape = view.shape
+        self.stride = view.stride
+        self.item_size = ITEM_SIZES[view.dtype]
+        count = math.prod(self.shape) if self.is_contiguous else span(self.shape, self.stride)
+        self.size = count * self.item_size
         offset = int(tensor.storage_offset()) * self.item_size
-        if self.size and offset + self.size > self.storage.nbytes():
+        if self.size and offset + self.size > self.storage_size:
             raise UnsupportedError(
-                f"its storage was freed or shrunk, to {self.storage.nbytes():,} of the "
+                f"its storage was freed or shrunk, to {self.storage_size:,} of the "
                 f"{offset + self.size:,} bytes that it needs. Restore or gather it before saving."
             )
-        self.base = self.storage.data_ptr() if self.device.type in _ADDRESSED else 0
+        device_type = "cpu" if self.is_on_host else self.device.type  # The first is quicker.
+        self.base = self.storage.data_ptr() if device_type in _ADDRESSED else 0
         self.begin = self.base + offset
 
     def is_gapless(self) -> bool:
@@ -63,18 +71,41 @@ def host_bytes(storage: torch.UntypedStorage) -> memoryview:
 
 
 class Region:
-    """What becomes one stored storage: from the first byte that is seen to the last."""
+    """What becomes one stored storage: from the first byte that is seen to the last.
+
+    Attributes:
+        storage: That of its first tensor.
+        run: Its offsets in `storage`, if it is stored as it lies there.
+    """
 
     def __init__(self, extents: Sequence[Extent]) -> None:
-        self.device = extents[0].device
         self._extents = [extent for extent in extents if extent.size]
+        first = (self._extents or extents)[0]
+        self.device = first.device
+        self.storage = first.storage
         self.start = 0
         self.size = 0
-        if self._extents:
-            first = min(extent.begin for extent in self._extents)
-            widest = max(self._extents, key=lambda extent: extent.item_size)
-            self.start = first - (first - widest.begin) % widest.item_size
-            self.size = max(extent.begin + extent.size for extent in self._extents) - self.start
+        self.run: range | None = None
+        self._runs: list[range] = []  # the addresses that are seen without a gap, in order
+        if len(self._extents) == 1 and first.is_contiguous:  # Nearly all are such.
+            self.start = first.begin
+            self.size = first.size
+            self._runs = [range(first.begin, first.begin + first.size)]
+            self.run = range(first.begin - first.base, first.begin - first.base + first.size)
+        elif self._extents:
+            self._span_extents()
+        self._is_on_host = first.is_on_host
+
+    @property
+    def host_address(self) -> int | None:
+        """Where its `run` starts, if it has one on the CPU."""
+        return self.storage.data_ptr() + self.run.start if self.run and self._is_on_host else None
+
+    def _span_extents(self) -> None:
+        lowest = min(extent.begin for extent in self._extents)
+        widest = max(self._extents, key=lambda extent: extent.item_size)
+        self.start = lowest - (lowest - widest.begin) % widest.item_size
+        self.size = max(extent.begin + extent.size for extent in self._extents) - self.start
         for extent in sorted(self._extents, key=lambda extent: extent.begin):
             if (extent.begin - self.start) % extent.item_size:
                 raise UnsupportedError(
@@ -82,8 +113,11 @@ class Region:
                     "number of elements. Clone one of them."
                 )
         gapless = filter(Extent.is_gapless, self._extents)
-        # The addresses that are seen without a gap, in order.
         self._runs = joined(range(extent.begin, extent.begin + extent.size) for extent in gapless)
+        offset = self.start - self._extents[0].base
+        is_inside = 0 <= offset <= self.storage.nbytes() - self.size
+        if is_inside and self.keeps(self.start, self.size):
+            self.run = range(offset, offset + self.size)
 
     def offset(self, extent: Extent) -> int:
         """In the extent's elements."""
@@ -94,43 +128,37 @@ class Region:
         after = bisect.bisect_right(self._runs, begin, key=lambda run: run.start)
         return not size or (after > 0 and begin + size <= self._runs[after - 1].stop)
 
-    def blocks(self) -> Iterator[memoryview]:
-        if not self.size:
-            return
-        # A training thread may be changing the weights. The writer hashes a block and then writes
-        # it, so it gets a copy.
-        snapshot = memoryview(bytearray(min(self.size, _SNAPSHOT)))
-        target = ctypes.addressof(ctypes.c_char.from_buffer(snapshot))
-        for block in self._host_blocks():
-            for address in block[::_SNAPSHOT]:
-                count = min(block.stop - address, _SNAPSHOT)
-                ctypes.memmove(target, address, count)
-                yield snapshot[:count]
+    def __call__(self) -> Iterator[memoryview]:
+        """Its bytes in blocks, each valid until the next is asked for."""
+        if self.host_address is not None:
+            yield from _copied_blocks(self.host_address, self.size)
+        elif self.size:
+            yield from download(self.as_bytes())
 
-    def _host_blocks(self) -> Iterator[range]:
-        """The addresses of its bytes on the host, each valid until the next is asked for."""
-        first = self._extents[0]
-        offset = self.start - first.base
-        is_inside = 0 <= offset <= first.storage.nbytes() - self.size
-        if not (is_inside and self.keeps(self.start, self.size)):
-            data = self._gathered()
-        elif self.device.type == "cpu":
-            address = first.storage.data_ptr() + offset
-            yield range(address, address + self.size)
-            return
-        else:
-            data = first.whole_storage()[offset : offset + self.size]
-        for start in range(0, self.size, BLOCK):
-            block = data[start : start + BLOCK].cpu()
-            yield range(block.data_ptr(), block.data_ptr() + len(block))
+    def as_bytes(self) -> torch.Tensor:
+        """A view of its bytes; or, where it has gaps, a copy on the host."""
+        if self.run is None:
+            return self.gathered(Extent.whole_storage)
+        return self._extents[0].whole_storage()[self.run.start : self.run.stop]
 
-    def _gathered(self) -> torch.Tensor:
+    def gathered(self, storage_of: Callable[[Extent], torch.Tensor]) -> torch.Tensor:
         """A copy of its bytes on the host, with zeros where no tensor sees one."""
         data = torch.frombuffer(allocate(self.size), dtype=torch.uint8)
         for extent in self._extents:
-            seen = extent.over(extent.whole_storage(), extent.begin - extent.base)
+            seen = extent.over(storage_of(extent), extent.begin - extent.base)
             extent.over(data, extent.begin - self.start).copy_(seen)
         return data
+
+
+def _copied_blocks(address: int, size: int) -> Iterator[memoryview]:
+    # A training thread may be changing the weights. The writer hashes a block and then writes it,
+    # so it gets a copy.
+    copy = memoryview(bytearray(min(size, _COPIED_BYTES)))
+    target = ctypes.addressof(ctypes.c_char.from_buffer(copy))
+    for start in range(0, size, _COPIED_BYTES):
+        count = min(size - start, _COPIED_BYTES)
+        ctypes.memmove(target, address + start, count)
+        yield copy[:count]
 
 
 def regions(extents: Sequence[Extent]) -> list[Region]:
@@ -138,7 +166,8 @@ def regions(extents: Sequence[Extent]) -> list[Region]:
     found: dict[int, Region] = {}
     for group in _sharing_memory(extents):
         region = Region([extents[index] for index in sorted(group)])
-        found.update(dict.fromkeys(group, region))
+        for index in group:
+            found[index] = region
     return [found[index] for index in range(len(extents))]
 
 
@@ -148,23 +177,21 @@ def _sharing_memory(extents: Sequence[Extent]) -> list[list[int]]:
     for index, extent in enumerate(extents):
         by_storage.setdefault(extent.storage._cdata, []).append(index)
 
-    def address(group: list[int]) -> tuple[str, int]:
-        return str(extents[group[0]].device), extents[group[0]].base
-
-    merged: list[list[int]] = []
-    without_address: list[list[int]] = []
-    device = None  # of the last merged group
-    end = 0
-    for group in sorted(by_storage.values(), key=address):
+    groups: list[list[int]] = []
+    by_device: dict[torch.device, list[list[int]]] = {}
+    for group in by_storage.values():
         first = extents[group[0]]
-        size = first.storage.nbytes() if first.base else 0
-        if not size:
-            without_address.append(group)
-        elif first.device == device and first.base < end:
-            merged[-1] += group
-            end = max(end, first.base + size)
+        if first.base and first.storage_size:
+            by_device.setdefault(first.device, []).append(group)
         else:
-            merged.append(group)
-            device = first.device
-            end = first.base + size
-    return merged + without_address
+            groups.append(group)
+    for on_device in by_device.values():
+        end = 0  # of the last group
+        for group in sorted(on_device, key=lambda group: extents[group[0]].base):
+            first = extents[group[0]]
+            if first.base < end:
+                groups[-1] += group
+            else:
+                groups.append(group)
+            end = max(end, first.base + first.storage_size)
+    return groups

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
-from torchcask.archive.storages import Span
+from torchcask.archive.storages import Span, Storages
 from torchcask.archive.store import Store
 from torchcask.errors import UsageError
 from torchcask.records.interface import BLOCK, CHUNK
 from torchcask.records.memory import allocate
-from torchcask.records.ranges import joined
+from torchcask.records.ranges import in_batches, joined
 from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.schema.manifest import View, span
 from torchcask.tensors.decoding import view_of
@@ -32,22 +32,18 @@ class _Pending(NamedTuple):
 
 def read_tensors(store: Store, selections: Iterable[Selection]) -> Iterator[torch.Tensor]:
     """Each selected part, on the CPU. Small ones are read together."""
-    group: list[_Pending] = []
-    size = 0
-    for selection in selections:
-        pending = _plan(store, selection)
-        group.append(pending)
-        size += sum(len(each.buffer) for each in pending.spans)
-        if size >= BLOCK:
-            yield from _read_group(store, group)
-            group = []
-            size = 0
-    yield from _read_group(store, group)
+    return _read(store.storages, (_plan(store, selection) for selection in selections))
 
 
-def _read_group(store: Store, group: list[_Pending]) -> list[torch.Tensor]:
-    store.storages.fill(each for pending in group for each in pending.spans)
-    return [pending.finish() for pending in group]
+def read_views(storages: Storages, views: Iterable[View]) -> Iterator[torch.Tensor]:
+    """`read_tensors`, for views that no manifest lists."""
+    return _read(storages, (_plan_view(storages, view) for view in views))
+
+
+def _read(storages: Storages, plans: Iterable[_Pending]) -> Iterator[torch.Tensor]:
+    for group in in_batches(plans, lambda plan: sum(len(s.buffer) for s in plan.spans), BLOCK):
+        storages.fill(each for pending in group for each in pending.spans)
+        yield from [pending.finish() for pending in group]
 
 
 def _read_whole(store: Store, selection: Selection) -> torch.Tensor:
@@ -60,7 +56,10 @@ def _plan(store: Store, selection: Selection) -> _Pending:
     form = manifest.tensors[selection.row].form
     if not isinstance(form, View) or manifest.storages[form.storage].device == "meta":
         return _Pending([], functools.partial(_read_whole, store, selection))
-    view = _select(form, selection.index)
+    return _plan_view(store.storages, select(form, selection.index))
+
+
+def _plan_view(storages: Storages, view: View) -> _Pending:
     item_size = ITEM_SIZES[view.dtype]
     begin = view.offset * item_size
     size = span(view.shape, view.stride) * item_size
@@ -69,8 +68,8 @@ def _plan(store: Store, selection: Selection) -> _Pending:
         return _Pending([], functools.partial(view_of, nothing, replace(view, offset=0)))
     chunks = _whole_chunks(begin, size)
     base = chunks.start
-    end = min(chunks.stop, manifest.storages[view.storage].size)
-    runs = _chunk_runs(view) if store.storages.is_seekable(view.storage) else [chunks]
+    end = min(chunks.stop, storages.size(view.storage))
+    runs = _chunk_runs(view) if storages.is_seekable(view.storage) else [chunks]
     # Pages that nothing is read into cost nothing.
     memory = allocate(end - base, is_sparse=len(runs) > 1)
 
@@ -85,7 +84,7 @@ def _plan(store: Store, selection: Selection) -> _Pending:
     return _Pending(spans, finish)
 
 
-def _select(view: View, index: Any) -> View:
+def select(view: View, index: Any) -> View:
     """Applies integers, slices, None and `...` as torch would."""
     dimensions = zip(view.shape, view.stride, strict=True)
     offset = view.offset

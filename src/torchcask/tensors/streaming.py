@@ -12,6 +12,7 @@ from torchcask.archive.storages import Span, Storages
 from torchcask.records.crew import run_all
 from torchcask.records.interface import BLOCK
 from torchcask.records.platform import usable_cores
+from torchcask.tensors.downloading import can_pin
 from torchcask.tensors.regions import host_bytes
 
 # From this many bytes on, a load repays the time to pin more memory and start more threads.
@@ -100,7 +101,7 @@ class _Copier:
         self._storages = storages
         self._targets = targets
         self._block_size = block_size
-        self._is_pinned = device.type in ("cuda", "xpu")
+        self._is_pinned = can_pin(device)
         self._is_inference = any(target.is_inference() for target in targets.values())
         self._on_stream = _callers_stream(device)
         self._local = threading.local()
