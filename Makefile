@@ -37,10 +37,11 @@ vision: .venv-vision/.vision
 # With BASELINE=COMMIT, that commit's loads are timed in the same run.
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.run $(if $(BASELINE),--baseline $(BASELINE))
+	$(BIN)/python -m benchmarks.checkpoints
 
 fuzz: .venv/.dev
 	$(BIN)/uv pip install --python .venv atheris
-	set -e; for target in record_file zip_index schema model state protobuf; do \
+	set -e; for target in record_file zip_index schema model state protobuf shards pickle safetensors; do \
 		$(BIN)/python -m fuzz.run $$target $(FUZZ_SECONDS); done
 
 .venv/.base: pyproject.toml

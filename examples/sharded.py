@@ -1,4 +1,4 @@
-"""Two processes each load half of the rows of every weight, and compute together."""
+"""Two ranks train under FSDP2 and save. Three resume, and one process reads the whole."""
 
 import tempfile
 from pathlib import Path
@@ -6,35 +6,44 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, empty
+from torch.distributed.fsdp import fully_shard
 
 import torchcask
 
-RANKS = 2
 
+def train(rank: int, ranks: int, folder: Path) -> None:
+    meeting = (folder / f"meeting-{ranks}").as_uri()
+    dist.init_process_group("gloo", meeting, rank=rank, world_size=ranks)
+    model = torch.nn.Linear(512, 1200)
+    fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    dest = folder / "checkpoint"
 
-def work(rank: int, folder: Path) -> None:
-    dist.init_process_group("gloo", (folder / "meeting").as_uri(), rank=rank, world_size=RANKS)
-    mesh, path = init_device_mesh("cpu", (RANKS,)), folder / "model.cask"
-    with torchcask.open(path) as archive:
-        state = {
-            name: empty(tensor.shape, device_mesh=mesh, placements=[Shard(0)])
-            for name, tensor in archive.tensors.items()
-        }
-    checkpoint.load(state, storage_reader=torchcask.distributed.Reader(path))
+    def state_at(step: int) -> dict:
+        weights, moments = get_state_dict(model, optimizer)
+        return {"model": weights, "optimizer": moments, "step": step}
 
-    x = torch.ones(1, 512)
-    y = (
-        distribute_tensor(x, mesh, [Replicate()]) @ state["weight"].T + state["bias"]
-    ).full_tensor()
-    torch.testing.assert_close(y, torchcask.load(path)(x))
-    print(f"rank {rank} holds {len(state['weight'].to_local())} of {len(state['weight'])} rows")
+    state = state_at(0)
+    if dest.exists():
+        checkpoint.load(state, storage_reader=torchcask.distributed.Reader(dest))
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+    print(f"rank {rank} starts at step {state['step']}, with {len(model.weight.to_local())} rows")
+
+    for _ in range(5):
+        model(torch.randn(8, 512)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    checkpoint.save(state_at(state["step"] + 5), storage_writer=torchcask.distributed.Writer(dest))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        program = torch.export.export(torch.nn.Linear(512, 1024), (torch.ones(1, 512),))
-        torchcask.save(program, Path(temporary, "model.cask"))
-        torch.multiprocessing.spawn(work, (Path(temporary),), RANKS)
+        for ranks in (2, 3):
+            torch.multiprocessing.spawn(train, (ranks, Path(temporary)), ranks)
+        whole = torchcask.load_state(Path(temporary, "checkpoint"))
+        print(f"step {whole['step']}: {list(whole['model']['weight'].shape)}")

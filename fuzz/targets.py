@@ -9,16 +9,21 @@ import io
 import json
 import re
 import struct
+import tempfile
 import warnings
 from base64 import b64encode
+from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 import torchcask
 from fuzz.calls import call_in_a_child
 from tests.cases import modules, more_scripts, programs, quantized_scripts, scripts
 from tests.support.forging import packed, records_of, with_extension
+from tests.support.sharded import grid, save_split
 from tests.support.small import mlp, saved, saved_state
 from tests.support.states import plain_values
 from torchcask.cli.diff import differences
@@ -28,6 +33,7 @@ from torchcask.records.packed import FRAMINGS, MAGIC
 
 SEPARATOR = b"\xff\xfe\xfd\xfc"
 _FILES = {"labels.txt": "heron,otter", "empty": ""}
+_SHARDED_RECORDS = ("extensions/0-0", "manifest.json", "state.json")
 _MLP_CALLS = [((torch.ones(3, 4),), {})]
 _EXPORTED = (
     "conjugate_view_buffer", "sparse_csr_buffer", "tensor_subclass_weight", "derived_dimensions",
@@ -179,6 +185,83 @@ def _file_seeds(*layouts):
     return [saved(mlp(), files=_FILES, layout=layout) for layout in layouts]
 
 
+def _converted(data):
+    for layout in ("cask", "torch", "safetensors"):
+        with contextlib.suppress(torchcask.CaskError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torchcask.convert(io.BytesIO(data), result := io.BytesIO(), layout=layout)
+            if layout == "cask":
+                torchcask.load_state(io.BytesIO(result.getvalue()), device="cpu")
+
+
+def _checkpoint_seeds():
+    values = plain_values()
+    values["torch"].remove(torch.channels_last)
+    values["bytes"] = values["bytes"][:-2]
+    quantized = torch.quantize_per_tensor(torch.ones(2), 0.1, 3, torch.quint8)
+    dense = [torch.nn.BatchNorm1d(2).state_dict(), torch.nn.Buffer(torch.ones(3, 3)[:, 1])]
+    seeds = []
+    for state in (dense, _states()[1], quantized, *values.values()):
+        # The old kind of file has no checksums to mend.
+        torch.save(state, file := io.BytesIO(), _use_new_zipfile_serialization=False)
+        seeds.append(file.getvalue())
+    return seeds
+
+
+def _safetensors(header):
+    _converted(len(header).to_bytes(8, "little") + header + bytes(14))
+
+
+def _safetensors_seeds():
+    data = save({"a": torch.ones(1, 3), "b": torch.ones(2).bool()}, {"step": "1"})
+    return [data[8:-14]]
+
+
+@functools.cache
+def _sharded():
+    """A folder that lasts as long as the process, and the records of its index."""
+    folder = tempfile.TemporaryDirectory()
+    state = {"a": torch.ones(4, 3), "b": torch.ones(4, 3).half(), "c": [1, (torch.ones(1),)]}
+    save_split(state, {"a": grid((4, 3), [1], [2]), "b": grid((4, 3), [2])}, folder.name)
+    return folder, records_of(Path(folder.name, "index.cask").read_bytes())
+
+
+def _shards(data):
+    """The records of a sharded checkpoint's index."""
+    folder, records = _sharded()
+    records = records | dict(zip(_SHARDED_RECORDS, data.split(SEPARATOR), strict=False))
+    size = b'"required":true,"sizes":[%d]' % len(records["extensions/0-0"])
+    records["manifest.json"] = re.sub(
+        rb'"required":true,"sizes":\[\d+]', size, records["manifest.json"]
+    )
+    Path(folder.name, "index.cask").write_bytes(packed(records).getvalue())
+    for action in (
+        torchcask.load_state,
+        lambda src: torchcask.open(src).verify(),
+        lambda src: summarize(torchcask.open(src)),
+        lambda src: torchcask.convert(src, io.BytesIO()),
+        _load_by_rank,
+    ):
+        with contextlib.suppress(torchcask.CaskError):
+            action(folder.name)
+
+
+def _load_by_rank(src):
+    reader = torchcask.distributed.Reader(src)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    state = {"a": torch.zeros(4, 3), "b": torch.zeros(4, 3), "c": None}
+    planner.set_up_planner(state, reader.read_metadata())
+    try:
+        plan = planner.create_local_plan()
+    except ValueError:  # torch finds that the state does not fit.
+        return
+    reader.read_data(reader.prepare_local_plan(plan), planner)
+
+
+def _shards_seeds():
+    return [SEPARATOR.join(_sharded()[1][name] for name in _SHARDED_RECORDS)]
+
+
 # Name -> (the target, what makes its seeds).
 TARGETS = {
     "record_file": (record_file, lambda: _file_seeds("cask", "protobuf")),
@@ -187,4 +270,7 @@ TARGETS = {
     "model": (functools.partial(_metadata, "model"), lambda: _metadata_seeds("model")),
     "state": (functools.partial(_metadata, "state"), lambda: _metadata_seeds("state")),
     "protobuf": (functools.partial(_metadata, "protobuf"), lambda: _metadata_seeds("protobuf")),
+    "shards": (_shards, _shards_seeds),
+    "pickle": (_converted, _checkpoint_seeds),
+    "safetensors": (_safetensors, _safetensors_seeds),
 }

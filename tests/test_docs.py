@@ -74,8 +74,10 @@ def test_transfer_learning(path):
     assert float(accuracy) > 0.95
 
 
-def test_two_ranks():
-    assert script(ROOT / "examples/sharded.py").count("holds 512 of 1024 rows") == 2
+def test_two_ranks_save_and_three_resume():
+    output = script(ROOT / "examples/sharded.py")
+    assert output.count("starts at step 5, with 400 rows") == 3
+    assert "step 10: [1200, 512]" in output
 
 
 def without_transformers(example, *args):

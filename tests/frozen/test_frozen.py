@@ -22,6 +22,7 @@ from torchcask.schema.expressions import FUNCTIONS
 from torchcask.schema.manifest import Manifest
 from torchcask.schema.model import Model
 from torchcask.schema.script import Script, Shapes
+from torchcask.schema.shards import Shards
 from torchcask.schema.state import State
 from torchcask.version import FORMAT_VERSION
 
@@ -138,7 +139,7 @@ def describe_structs(*roots):
 
 
 def describe_schema():
-    structs = describe_structs(Record, Manifest, Document, Script, Shapes, State, Model)
+    structs = describe_structs(Record, Manifest, Document, Script, Shapes, State, Model, Shards)
     dtypes = "".join(f"  {name}: {size}\n" for name, size in sorted(ITEM_SIZES.items()))
     functions = "".join(
         f"  {name}: {FUNCTIONS[name].arity or 'any'}\n" for name in sorted(FUNCTIONS)
