@@ -17,11 +17,18 @@ from safetensors.torch import load_file, save_file
 from torch.utils import _pytree as pytree
 
 import torchcask
-from benchmarks.meters import back, measured, sync
+from benchmarks.meters import back, sync
 from benchmarks.report import table
 from benchmarks.run import python, sample
 
-ROUNDS = 9
+ROUNDS = 5
+MEMORY = """
+import sys, torch, torchcask
+from benchmarks.meters import measured
+with measured() as found:
+    torchcask.convert(*sys.argv[1:])
+print(found["peak"] / 1e6)
+"""
 
 
 def training_state():
@@ -38,10 +45,10 @@ def tensors_of(state):
     return [leaf for leaf in pytree.tree_leaves(state) if isinstance(leaf, torch.Tensor)]
 
 
-def medians(ways, before=lambda: None):
+def medians(ways, before=lambda: None, rounds=ROUNDS):
     """Milliseconds until each way returns. They take turns; a future is awaited off the clock."""
     times = {way: [] for way in ways}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for way, action in ways.items():
             before()
             start = time.perf_counter()
@@ -62,8 +69,7 @@ def saves(state, folder):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         os.sync()
-        back(3 << 30)
-        copy()  # It wakes the cores, as a training step would.
+        back(2 << 30)
 
     def copy():
         for target, tensor in zip(copies, tensors, strict=True):
@@ -79,9 +85,13 @@ def saves(state, folder):
         torch.save(state, path)
         sync(path)
 
-    ways = {
+    # These two are short, and so get more rounds. A copy wakes the cores, as a training step would.
+    pauses = {
         "copy": copy,
         "background": lambda: torchcask.save_state(state, path, background=True),
+    }
+    found = medians(pauses, lambda: (folder.mkdir(exist_ok=True), copy()), rounds=15)
+    ways = {
         "async_save": lambda: dcp.async_save(state, checkpoint_id=path),
         "raw": raw,
         "torch.save": pickled,
@@ -89,7 +99,7 @@ def saves(state, folder):
         "its writer": lambda: dcp.save(state, checkpoint_id=path),
         "Writer": lambda: dcp.save(state, storage_writer=torchcask.distributed.Writer(path)),
     }
-    found = medians(ways, clear)
+    found |= medians(ways, clear)
     shutil.rmtree(folder)
     return found
 
@@ -127,7 +137,7 @@ def conversions(state, folder):
     def clear():
         path.unlink(missing_ok=True)
         os.sync()
-        back(4 << 30)
+        back(3 << 30)
 
     def by_hand(load, save, source):
         return lambda: (save(load(folder / source), path), sync(path))
@@ -139,12 +149,8 @@ def conversions(state, folder):
         "from safetensors": lambda: torchcask.convert(folder / "flat.safetensors", path),
     }
     found = medians(ways, clear)
-    for way, action in ways.items():
-        clear()
-        with measured() as gauge:
-            action()
-        found[f"{way} memory"] = gauge["peak"] / 1e6
-    return found
+    clear()
+    return found | {"memory": float(python("-c", MEMORY, folder / "flat.pt", path))}
 
 
 def tables(found):
@@ -177,8 +183,7 @@ def tables(found):
         ratio("`convert` from `torch.save` ÷ that", "from torch", "peer from torch"),
         ms("safetensors' load, then `torch.save`", "peer from safetensors"),
         ratio("`convert` from safetensors ÷ that", "from safetensors", "peer from safetensors"),
-        ["memory added by the first of those peers, MB", found["peer from torch memory"]],
-        ["memory added by `convert`, MB", found["from torch memory"]],
+        ["memory added by `convert` from `torch.save`, MB", found["memory"]],
     ]
     return table("A training run's checkpoint", ["GPT-2 and AdamW, 1.5 GB"], rows)
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch.utils._pytree import TreeSpec
 
 TORCH_VERSION = str(torch.__version__)
+_HAS_NAMED_TENSORS = hasattr(torch.Tensor, "has_names")  # Later versions have none.
 
 
 def children_of(spec: "TreeSpec") -> list["TreeSpec"]:
@@ -54,8 +55,7 @@ def guards_may_be_a_node() -> bool:
 
 
 def has_dimension_names(tensor: Any) -> bool:
-    """Later versions have no named tensors."""
-    return hasattr(torch.Tensor, "has_names") and bool(tensor.has_names())
+    return _HAS_NAMED_TENSORS and bool(tensor.has_names())
 
 
 def export_session() -> Any:

@@ -156,23 +156,24 @@ def save_state(
         >>> state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 7}
         >>> torchcask.save_state(state, "checkpoint.cask")
     """
-    from torchcask.state.encoding import encode_state
+    from torchcask.state.encoding import encode_unnamed, with_names
 
     with about(display_name(dest)):
         destination = choose_destination(dest, layout, None, storage_options)
-        contents = with_extras(encode_state(state), metadata, files, dest)
+        contents = with_extras(encode_unnamed(state), metadata, files, dest)
         future = None
         if background:
             future = _write_in_background(contents, destination)
         else:
             background_saves.wait_for_turn(dest)
-            write_contents(contents, destination)
+            write_contents(with_names(contents), destination)
     # This comes last, so that an old failure does not cost the new checkpoint too.
     background_saves.raise_untold_failure()
     return future
 
 
 def _write_in_background(contents: Contents, dest: Destination) -> Future[None]:
+    from torchcask.state.encoding import with_names
     from torchcask.tensors.snapshots import Snapshot
 
     name = display_name(dest.location)
@@ -186,7 +187,7 @@ def _write_in_background(contents: Contents, dest: Destination) -> Future[None]:
     def write() -> None:
         try:
             with about(name):
-                write_contents(snapshot.contents, fixed)
+                write_contents(with_names(snapshot.contents), fixed)
         finally:
             snapshot.release()
 

@@ -27,16 +27,26 @@ _quoted = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def encode_state(root: object, home: Home | None = None) -> Contents:
+    return with_names(encode_unnamed(root, home))
+
+
+def encode_unnamed(root: object, home: Home | None = None) -> Contents:
+    """All of the encoding that needs the caller's objects."""
     encoder = _Encoder()
     state = encoder.encode(root)
     contents = encoder.tensors.finish(weights=(), home=home)
     verify_state(state, contents.manifest)
-    weights = name_leaves(state) if contents.manifest.tensors else ()
-    manifest = replace(contents.manifest, state=True, weights=tuple(weights))
-    return replace(contents, manifest=manifest, state=state)
+    return replace(contents, manifest=replace(contents.manifest, state=True), state=state)
 
 
-class _Step(Struct, frozen=True):
+def with_names(contents: Contents) -> Contents:
+    if contents.state is None or not contents.manifest.tensors:
+        return contents
+    weights = tuple(name_leaves(contents.state))
+    return replace(contents, manifest=replace(contents.manifest, weights=weights))
+
+
+class _Step(Struct, frozen=True, gc=False):
     """From a container to one of its parts."""
 
     kind: s.ContainerKind
@@ -44,7 +54,7 @@ class _Step(Struct, frozen=True):
     part: str = "item"  # or "key", or "attributes"
 
 
-class _Path(Struct, frozen=True):
+class _Path(Struct, frozen=True, gc=False):
     """From the root to a value. It is spelled out only for a message."""
 
     steps: Sequence[_Step]
@@ -95,6 +105,8 @@ class _Encoder:
 
     def _value(self, value: Any) -> s.Value:
         cls = type(value)
+        if cls is torch.Tensor and not value.__dict__:  # The table knows one that comes twice.
+            return s.TensorLeaf(self._add_tensor(value))
         is_long = cls in (bytes, bytearray) and len(value) >= _LONG_BYTES
         is_tensor = cls not in _KINDS and isinstance(value, torch.Tensor)
         if not (cls in _KINDS or is_tensor or cls is np.ndarray or is_long):

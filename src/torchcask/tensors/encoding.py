@@ -58,7 +58,9 @@ class TensorTable:
                 self._extents[row] = Extent(tensor, form, label)
             self._rows[id(tensor)] = row
             self._held.append(tensor)
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            # Parameter's own check for instances is slow.
+            is_bare = type(tensor) is torch.Tensor and not tensor.__dict__
+            is_parameter = not is_bare and isinstance(tensor, torch.nn.Parameter)
             self._tensors.append(m.Tensor(form, is_parameter, tensor.requires_grad))
         return self._rows[id(tensor)]
 
@@ -131,7 +133,7 @@ def _encode_form(tensor: Any, add_part: Callable[[torch.Tensor], int]) -> m.Form
     """A view's storage and offset are filled in later, once all that shares it is known."""
     dtype = encode_dtype(tensor.dtype)
     shape = tuple(tensor.shape)
-    if hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) is not torch.Tensor and hasattr(tensor, "__tensor_flatten__"):
         names, context = tensor.__tensor_flatten__()
         return m.Subclass(
             dtype,

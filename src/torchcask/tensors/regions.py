@@ -17,6 +17,7 @@ from torchcask.tensors.downloading import download
 
 # The devices on which `data_ptr()` is an address. On MPS it is a handle, and on `meta` it is zero.
 _ADDRESSED = ("cpu", "cuda", "xpu")
+_HOST = torch.device("cpu")
 # Small enough to stay in the processor's cache while it is copied, hashed and written.
 _COPIED_BYTES = 2 * CHUNK
 
@@ -24,12 +25,17 @@ _COPIED_BYTES = 2 * CHUNK
 class Extent:
     """The memory that one strided tensor sees. Without addresses, each storage counts from 0."""
 
+    __slots__ = (
+        "base", "begin", "device", "is_contiguous", "is_on_host", "item_size", "label", "shape",
+        "size", "storage", "storage_size", "stride",
+    )  # fmt: skip
+
     def __init__(self, tensor: torch.Tensor, view: View, label: object) -> None:
         self.label = label  # what messages call the tensor
         self.storage = tensor.untyped_storage()
         self.storage_size = self.storage.nbytes()
-        self.device = tensor.device
         self.is_on_host = tensor.is_cpu
+        self.device = _HOST if self.is_on_host else tensor.device
         self.is_contiguous = tensor.is_contiguous()
         self.shape = view.shape
         self.stride = view.stride

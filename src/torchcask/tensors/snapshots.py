@@ -4,10 +4,11 @@ import ctypes
 import functools
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 
 from torchcask.records import platform
@@ -22,6 +23,8 @@ from torchcask.tensors.regions import Region, host_bytes
 # Snapshots are made of slabs of one size, so that any later one can use them. This is a power of
 # two, as torch rounds pinned memory up to one.
 _SLAB = 32 << 20
+# On AMD's processors, glibc copies more slowly if it is given more than their second cache holds.
+_STEP = 512 << 10
 
 
 class _Slab:
@@ -59,16 +62,15 @@ class _Place(NamedTuple):
         return self.slab.memory[self.offset : self.offset + self.size]
 
 
-class _Move(NamedTuple):
-    """The arguments of `memmove`."""
+class _Move(Struct, gc=False):
+    """Bytes of the caller's, on the host."""
 
-    target: int
-    source: int
-    size: int
+    address: int
+    kept: range  # their offsets in the snapshot
 
 
 class Snapshot:
-    """Takes the copy. Its memory goes to the next snapshot at `release`.
+    """Takes the copy, into slabs that count as one run of bytes. `release` hands them on.
 
     Attributes:
         contents: The same contents, whose payloads no longer read the caller's memory or files.
@@ -76,46 +78,26 @@ class Snapshot:
     """
 
     def __init__(self, contents: Contents) -> None:
-        sizes = contents.manifest.payload_sizes()
-        regions = [each for each in contents.payloads.values() if isinstance(each, Region)]
-        devices = {region.device for region in regions}
-        self.size = sum(sizes.values())
+        extents = {}
+        self.size = 0
+        for name, size in contents.manifest.payload_sizes().items():
+            extents[name] = range(self.size, self.size + size)
+            self.size += size + -size % ALIGNMENT
+        devices = {each.device for each in contents.payloads.values() if isinstance(each, Region)}
         self._is_pinned = any(map(can_pin, devices))
-        self._slabs: list[_Slab] = []
-        self._used = _SLAB  # of the last slab
-        self._moves: list[_Move] = []
-        payloads: dict[str, Blocks] = {}
+        self._slabs = [self._free_slab() for _ in range(0, self.size, _SLAB)]
         try:
-            for name, size in sizes.items():
-                places = self._reserve(size)
-                self._copy(contents.payloads[name], places)
-                payloads[name] = functools.partial(_blocks, places)
-            batches = in_batches(self._moves, lambda move: move.size, BLOCK)
-            run_all([functools.partial(_move_all, batch) for batch in batches])
-        except BaseException:
-            self.release()
-            raise
+            self._fill(contents.payloads, extents)
         finally:
             for device in devices:
                 wait_for_device(device)
+        payloads = {name: functools.partial(self._blocks, kept) for name, kept in extents.items()}
         self.contents = replace(contents, payloads=payloads)
 
     def release(self) -> None:
         _idle[self._is_pinned].extend(reversed(self._slabs))
         self._slabs = []
-
-    def _reserve(self, size: int) -> list[_Place]:
-        places = []
-        start = 0
-        while start < size:
-            if self._used == _SLAB:
-                self._slabs.append(self._free_slab())
-                self._used = 0
-            count = min(size - start, _SLAB - self._used, BLOCK)
-            places.append(_Place(start, count, self._slabs[-1], self._used))
-            self._used += count + -count % ALIGNMENT
-            start += count
-        return places
+        del self.contents
 
     def _free_slab(self) -> _Slab:
         try:
@@ -123,22 +105,47 @@ class Snapshot:
         except IndexError:
             return _Slab(self._is_pinned)
 
-    def _copy(self, payload: Blocks, places: list[_Place]) -> None:
-        """Copies from the host's tensors are only noted, to be made on threads."""
-        if not isinstance(payload, Region):
-            _copy_blocks(payload, places)
-        elif (address := payload.host_address) is not None:
-            for start, size, slab, offset in places:
-                self._moves.append(_Move(slab.address + offset, address + start, size))
-        elif places:
-            data = payload.as_bytes()
-            for start, size, slab, offset in places:
-                target = slab.tensor[offset : offset + size]
-                target.copy_(data[start : start + size], non_blocking=can_pin(data.device))
+    def _places(self, kept: range) -> Iterator[_Place]:
+        position = kept.start
+        while position < kept.stop:
+            number, offset = divmod(position, _SLAB)
+            size = min(kept.stop - position, _SLAB - offset, BLOCK)
+            yield _Place(position - kept.start, size, self._slabs[number], offset)
+            position += size
+
+    def _blocks(self, kept: range) -> Iterator[memoryview]:
+        return (place.memory for place in self._places(kept))
+
+    def _fill(self, payloads: Mapping[str, Blocks], extents: Mapping[str, range]) -> None:
+        moves = []
+        for name, kept in extents.items():
+            payload = payloads[name]
+            if not isinstance(payload, Region):
+                _copy_blocks(payload, self._blocks(kept))
+            elif (address := payload.host_address) is not None:
+                for start in range(0, len(kept), BLOCK):
+                    moves.append(_Move(address + start, kept[start : start + BLOCK]))
+            elif kept:
+                _copy_tensor(payload.as_bytes(), self._places(kept))
+        batches = in_batches(moves, lambda move: len(move.kept), BLOCK)
+        run_all([functools.partial(self._move_all, batch) for batch in batches])
+
+    def _move_all(self, moves: list[_Move]) -> None:
+        for move in moves:
+            for start, size, slab, offset in self._places(move.kept):
+                target = slab.address + offset
+                source = move.address + start
+                for done in range(0, size, _STEP):
+                    ctypes.memmove(target + done, source + done, min(size - done, _STEP))
 
 
-def _copy_blocks(payload: Blocks, places: list[_Place]) -> None:
-    targets = (place.memory for place in places)
+def _copy_tensor(data: torch.Tensor, places: Iterable[_Place]) -> None:
+    for start, size, slab, offset in places:
+        target = slab.tensor[offset : offset + size]
+        target.copy_(data[start : start + size], non_blocking=can_pin(data.device))
+
+
+def _copy_blocks(payload: Blocks, targets: Iterator[memoryview]) -> None:
     target = memoryview(b"")
     for block in payload():
         rest = memoryview(block)
@@ -148,12 +155,3 @@ def _copy_blocks(payload: Blocks, places: list[_Place]) -> None:
             target[:count] = rest[:count]
             target = target[count:]
             rest = rest[count:]
-
-
-def _move_all(moves: list[_Move]) -> None:
-    for move in moves:
-        ctypes.memmove(*move)
-
-
-def _blocks(places: list[_Place]) -> Iterator[memoryview]:
-    return (place.memory for place in places)
