@@ -10,7 +10,7 @@ import torch
 
 from torchcask.api.saving import save_state
 from torchcask.conversion.sources import open_source_file
-from torchcask.errors import NotFoundError, about
+from torchcask.errors import ForbiddenError, NotFoundError, about
 from torchcask.records.folders import folder_at
 from torchcask.records.locations import Address, StorageOptions, display_name, fixed_location
 from torchcask.state.decoding import load_state
@@ -69,7 +69,11 @@ class CheckpointIO:
         is_device = isinstance(map_location, str | int | torch.device)
         placement = Placement(chosen_device(map_location) if is_device else "cpu")
         with contextlib.ExitStack() as stack, about(display_name(path)):
-            store = open_source_file(path, False, self._options, stack).store
+            try:
+                store = open_source_file(path, False, self._options, stack).store
+            except ForbiddenError as error:
+                advice = "That is for `torchcask convert FILE NEW.cask`; then resume from NEW.cask."
+                raise ForbiddenError(f"{error.args[0]} {advice}") from None
             with store.reporting():
                 checkpoint: dict[str, Any] = load_state(store, placement, None)
         return checkpoint

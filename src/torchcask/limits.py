@@ -24,8 +24,10 @@ MAX_EQUAL_HASHES = 256
 MAX_SUBCLASS_NESTING = 8
 # Plain tensors in one tensor subclass, at any depth.
 MAX_TENSOR_PARTS = 1024
-# Opcodes in the pickle of a file from `torch.save`. A tensor takes some 25.
-MAX_PICKLE_OPERATIONS = 32_000_000
+# Opcodes in the pickle of a file from `torch.save`. A tensor takes some 30.
+MAX_PICKLE_OPERATIONS = 16_000_000
+# Containers and other objects in it. A tensor takes 8.
+MAX_PICKLE_OBJECTS = 4_000_000
 # Files of a sharded checkpoint.
 MAX_SHARDS = 200_000
 # Submodules of a model, a shared one counted each time. Each takes some 2 kB when it is loaded.

@@ -1,6 +1,8 @@
 """Sharded checkpoints, with all ranks in one process."""
 
 import collections
+import functools
+import http.server
 import io
 import json
 import os
@@ -20,6 +22,7 @@ from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from
 import torchcask
 from tests.support.forging import packed, records_of, setting
 from tests.support.processes import command
+from tests.support.servers import Files, ftp_server
 from tests.support.sharded import Boxes, grid, save_split, write_shards
 from tests.support.small import saved_state
 from tests.support.states import exactly, plain_values
@@ -217,6 +220,36 @@ def test_every_command_takes_the_folder_as_one_file(state, folder, tmp_path):
     with pytest.warns(torchcask.CaskWarning, match="not mapped"):
         save({"w": torch.ones(1 << 20)}, tmp_path / "large")
         assert torchcask.load_state(tmp_path / "large", mmap=True)["w"].all()
+
+
+def test_a_reader_sees_the_latest_save_and_ranks_never_mix_two(tmp_path):
+    save({"step": 0}, tmp_path)
+    reader = Reader(tmp_path)
+    plans = []
+    for step in (1, 2):
+        save({"step": step}, tmp_path)
+        dcp.load(state := {"step": None}, storage_reader=reader)
+        assert state == {"step": step}
+        plans.append(reader.prepare_local_plan(dcp.LoadPlan([])))
+    with pytest.raises(torchcask.AccessError, match="different checkpoints"):
+        reader.prepare_global_plan(plans)
+
+
+@pytest.mark.tools
+def test_over_ftp_and_http(state, tmp_path):
+    with ftp_server(tmp_path) as url:
+        for _ in range(2):
+            save_split(state, {"rows": grid((700, 300), [333])}, f"{url}/a/run")
+        assert exactly(torchcask.load_state(f"{url}/a/run")) == exactly(state)
+    assert len(list((tmp_path / "a/run").iterdir())) == 3
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with Files(None) as server:
+        server.RequestHandlerClass = handler
+        url = server.url.replace("model.cask", "a/run/?token=1")
+        assert exactly(torchcask.load_state(url)) == exactly(state)
+        (lost := shard(tmp_path / "a/run", 0)).unlink()
+        with pytest.raises(torchcask.DamagedError, match=f"{lost.name}' is missing"):
+            torchcask.load_state(url)
 
 
 def test_more_shards_than_descriptors(tmp_path):

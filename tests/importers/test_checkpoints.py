@@ -320,6 +320,7 @@ def test_the_commands_read_it_as_it_is(tmp_path):
 
 
 @KINDS
+@pytest.mark.tools
 def test_a_remote_checkpoint_takes_few_requests(is_zip):
     data = pickled([torch.ones(5000) for _ in range(200)], is_zip)
     with Files(lambda _: data) as server:

@@ -103,6 +103,7 @@ def test_an_index_names_nothing_outside_its_folder(index, path, name):
         torchcask.convert(index, path)
 
 
+@pytest.mark.tools
 def test_a_remote_file_takes_few_requests():
     data = save({str(number): torch.ones(5000) for number in range(200)})
     with Files(lambda _: data) as server:

@@ -168,7 +168,7 @@ def save_state(
             background_saves.wait_for_turn(dest)
             write_contents(with_names(contents), destination)
     # This comes last, so that an old failure does not cost the new checkpoint too.
-    background_saves.raise_untold_failure()
+    background_saves.raise_untold_failure(future)
     return future
 
 

@@ -58,10 +58,10 @@ class _Saves:
         with self.lock:
             return [save for save in self.open if not save.done()]
 
-    def take_failures(self) -> list[BaseException]:
-        """The untold failures. Every finished save is forgotten."""
+    def take_failures(self, but: object = None) -> list[BaseException]:
+        """The untold failures. Every finished save is forgotten, `but` one."""
         with self.lock:
-            finished = [save for save in self.open if save.done()]
+            finished = [save for save in self.open if save.done() and save is not but]
             self.open = [save for save in self.open if save not in finished]
         return [error for save in finished if not save.is_told and (error := save.failure())]
 
@@ -122,9 +122,9 @@ def _try_on_thread(run: Callable[[], None]) -> bool:
     return True
 
 
-def raise_untold_failure() -> None:
-    """Raises the error of an earlier background save whose future nobody has asked."""
-    failures = _saves.take_failures()
+def raise_untold_failure(latest: Future[None] | None) -> None:
+    """Raises the error of a background save before `latest`, whose future nobody has asked."""
+    failures = _saves.take_failures(but=latest)
     for failure in failures[1:]:
         _print_failure(failure)
     if failures:

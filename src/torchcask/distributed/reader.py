@@ -1,8 +1,9 @@
 """Loads through `torch.distributed.checkpoint`, each rank reading only its own part."""
 
+import dataclasses
 import io
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import metadata as m
@@ -15,10 +16,19 @@ from torch.futures import Future
 from torchcask.archive.store import Store
 from torchcask.distributed.entries import entries_of
 from torchcask.distributed.parts import TensorParts
-from torchcask.records.locations import Location, StorageOptions
+from torchcask.errors import AccessError, about
+from torchcask.records.interface import fingerprint
+from torchcask.records.locations import Location, StorageOptions, fixed_location
 from torchcask.schema.state import TensorLeaf
 from torchcask.state.decoding import load_values
 from torchcask.tensors.loading import Placement
+
+
+class _Opened(NamedTuple):
+    """What a rank tells the coordinator of its file."""
+
+    name: str | None
+    fingerprint: str
 
 
 class Reader(StorageReader):
@@ -48,7 +58,13 @@ class Reader(StorageReader):
         self._open(src)
 
     def _open(self, src: Location) -> None:
+        """A wrong name is told at once. Each load opens it again, to see the latest save."""
         self._store = Store.open(src, self._options)
+        self._src = fixed_location(src) if isinstance(src, str | os.PathLike) else None
+
+    def _read_entries(self) -> None:
+        if self._src is not None:
+            self._store = Store.open(self._src, self._options)
         self._state = self._store.state()
         with self._store.reporting():
             entries = entries_of(self._store, self._state)
@@ -65,6 +81,7 @@ class Reader(StorageReader):
             self._open(checkpoint_id)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> m.Metadata:
+        self._read_entries()
         described = {
             name: self._tensors.describe(name) or m.BytesStorageMetadata() for name in self._entries
         }
@@ -82,9 +99,20 @@ class Reader(StorageReader):
         """A missing or foreign shard stops every rank here, before any has changed its state."""
         with self._store.reporting():
             self._tensors.open_shards(_of_type(plan, LoadItemType.TENSOR))
-        return plan
+        # Ranks may each load a program of their own, from one path on their own disks.
+        name = self._store.name if self._src and self._state else None
+        opened = _Opened(name, fingerprint(self._store.reader.records.values()))
+        return dataclasses.replace(plan, storage_data=opened)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        seen: dict[str, str] = {}
+        for name, found in (plan.storage_data for plan in plans):
+            if name and seen.setdefault(name, found) != found:
+                with about(name):
+                    raise AccessError(
+                        "the ranks see different checkpoints there. Load it again when no save is "
+                        "under way, from a place that they all share."
+                    )
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:

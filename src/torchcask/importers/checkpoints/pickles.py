@@ -10,7 +10,7 @@ from pickletools import genops
 from typing import IO, Any, NamedTuple
 
 from torchcask.errors import DamagedError
-from torchcask.limits import MAX_PICKLE_OPERATIONS, check_limit
+from torchcask.limits import MAX_PICKLE_OBJECTS, MAX_PICKLE_OPERATIONS, check_limit
 from torchcask.records.interface import FETCH_AGAIN
 
 # Protocol 2, which torch writes, uses the names of Python 2.
@@ -93,6 +93,7 @@ class _Parser:
         self._stack: list[Any] = []  # since the last mark
         self._below: list[list[Any]] = []  # the stack before each mark
         self._memo: dict[int, Any] = {}
+        self._calls = 0
 
     def run(self, file: IO[bytes]) -> Any:
         for count, (opcode, argument, _) in enumerate(genops(file)):
@@ -146,14 +147,19 @@ class _Parser:
     def push_call(self, maker: object, args: Any) -> None:
         if args.maker != TUPLE:
             raise TypeError("the arguments of a call are not a tuple")
-        self.push(Call(maker, args.items, []))
+        self._push_new(Call(maker, args.items, []))
 
     def push_persistent(self, _: None) -> None:
         self.persistent.append(Call(PERSISTENT, self.pop(1), []))
-        self.push(self.persistent[-1])
+        self._push_new(self.persistent[-1])
 
     def push_container(self, maker: Name, items: list[Any]) -> None:
-        self.push(Call(maker, [], items))
+        self._push_new(Call(maker, [], items))
+
+    def _push_new(self, call: Call) -> None:
+        self._calls += 1
+        check_limit("the number of objects in its pickle", self._calls, MAX_PICKLE_OBJECTS)
+        self.push(call)
 
     def add_items(self, items: list[Any]) -> None:
         self.top().items.extend(items)
