@@ -1,7 +1,6 @@
 """The checkpoint plugin, with a real Trainer."""
 
 import importlib
-import pickle
 
 import pytest
 import torch
@@ -56,9 +55,9 @@ def fit(package, folder, epochs, plugin, seed=0, resume=None):
 
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
-@pytest.mark.parametrize("first", ["plain", "background", "lightning's own"])
+@pytest.mark.parametrize("first", ["ours", "lightning's own"])
 def test_a_run_resumes_bit_for_bit(package, first, tmp_path):
-    plugin = torchcask.lightning.CheckpointIO(background=first == "background")
+    plugin = torchcask.lightning.CheckpointIO()
     unbroken = fit(package, tmp_path / "unbroken", 4, None)
     fit(package, tmp_path / "run", 2, None if first == "lightning's own" else plugin)
     resumed = fit(package, tmp_path / "run", 4, plugin, seed=1, resume=tmp_path / "run/last.ckpt")
@@ -71,21 +70,19 @@ def test_a_run_resumes_bit_for_bit(package, first, tmp_path):
     assert saved["hyper_parameters"] == {"width": 8, "rate": 0.01}
 
 
-def test_an_old_checkpoint_stays_if_the_one_after_it_fails(tmp_path, monkeypatch):
-    plugin = torchcask.lightning.CheckpointIO(background=True)
-    plugin.save_checkpoint({"step": 1}, tmp_path / "1.ckpt")
-    plugin.teardown()
+def test_hydras_settings_become_plain_and_any_other_class_is_refused(tmp_path):
+    from omegaconf import DictConfig
 
-    def full(_):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr("torchcask.records.platform.sync", full)
-    with pytest.raises(torchcask.AccessError, match="No space"):
-        plugin.save_checkpoint({"step": 2}, tmp_path / "2.ckpt")
-        plugin.remove_checkpoint(tmp_path / "1.ckpt")
-        pickle.dumps(plugin)
-        plugin.teardown()
-    assert [file.name for file in tmp_path.iterdir()] == ["1.ckpt"]
+    plugin = torchcask.lightning.CheckpointIO()
+    checkpoint = {"hyper_parameters": DictConfig({"a": [1]}), "hparams_type": DictConfig}
+    with pytest.warns(torchcask.CaskWarning, match="is stored as"):
+        plugin.save_checkpoint(checkpoint, tmp_path / "a.ckpt")
+    assert plugin.load_checkpoint(tmp_path / "a.ckpt")["hyper_parameters"] == {"a": [1]}
+    with pytest.raises(torchcask.UnsupportedError, match="callbacks"):
+        plugin.save_checkpoint({"callbacks": DictConfig({})}, tmp_path / "a.ckpt")
+    torch.save(checkpoint, tmp_path / "theirs.ckpt")
+    with pytest.raises(torchcask.ForbiddenError, match="torchcask convert"):
+        plugin.load_checkpoint(tmp_path / "theirs.ckpt")
 
 
 def test_fabric(tmp_path):

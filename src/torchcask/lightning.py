@@ -3,14 +3,14 @@
 import contextlib
 import importlib
 import os
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from torchcask.api.saving import save_state
 from torchcask.conversion.sources import open_source_file
 from torchcask.errors import ForbiddenError, NotFoundError, about
+from torchcask.importers.checkpoints.plain import plain_form
 from torchcask.records.folders import folder_at
 from torchcask.records.locations import Address, StorageOptions, display_name, fixed_location
 from torchcask.state.decoding import load_state
@@ -19,9 +19,12 @@ from torchcask.tensors.loading import Placement, chosen_device
 __all__ = ["CheckpointIO"]
 
 
-class _Removal(NamedTuple):
-    address: Address
-    after: list[Future[None]]  # the saves that must have succeeded
+_HYPERPARAMETERS = (
+    "hyper_parameters",
+    "hparams_type",
+    "datamodule_hyper_parameters",
+    "datamodule_hparams_type",
+)
 
 
 class CheckpointIO:
@@ -30,8 +33,6 @@ class CheckpointIO:
     It also resumes from Lightning's own checkpoints, without running their code.
 
     Args:
-        background: Training goes on while a checkpoint is written. An old one is removed only once
-            those after it are whole.
         storage_options: Passed to the fsspec back end of a URL.
 
     Raises:
@@ -41,31 +42,25 @@ class CheckpointIO:
         >>> trainer = lightning.Trainer(plugins=[torchcask.lightning.CheckpointIO()])
     """
 
-    def __init__(self, *, background: bool = False, storage_options: StorageOptions = None) -> None:
-        self._background = background
+    def __init__(self, *, storage_options: StorageOptions = None) -> None:
         self._options = storage_options
-        self._saves: list[Future[None]] = []
-        self._removals: list[_Removal] = []
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any = None
     ) -> None:
-        address = self._address(path, storage_options)
-        self._removals = [each for each in self._removals if each.address.path != address.path]
+        """The file is whole when it returns. Lightning at once looks for it, and links to it."""
+        address = Address(str(fixed_location(path)), storage_options or self._options)
         with about(display_name(path)):
+            # A run resumes without these, so their classes are no reason to end it.
+            settings = {key: checkpoint[key] for key in _HYPERPARAMETERS if key in checkpoint}
+            state = {**checkpoint, **plain_form(settings)}
             folder_at(*address.folder()).make()
-        if self._background:
-            future = save_state(checkpoint, path, background=True, storage_options=address.options)
-            self._saves.append(future)
-            self._settle()
-        else:
-            save_state(checkpoint, path, storage_options=address.options)
+        save_state(state, path, storage_options=address.options)
 
     def load_checkpoint(
         self, path: str | os.PathLike[str], map_location: Any = None, weights_only: Any = None
     ) -> dict[str, Any]:
         """As with Lightning's own plugin, the tensors go to the CPU unless a device is given."""
-        self.teardown()
         is_device = isinstance(map_location, str | int | torch.device)
         placement = Placement(chosen_device(map_location) if is_device else "cpu")
         with contextlib.ExitStack() as stack, about(display_name(path)):
@@ -79,40 +74,12 @@ class CheckpointIO:
         return checkpoint
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        self._removals.append(_Removal(self._address(path, None), list(self._saves)))
-        self._settle()
+        address = Address(str(fixed_location(path)), self._options)
+        with contextlib.suppress(NotFoundError), about(display_name(path)):
+            folder_at(*address.folder()).remove(address.file_name())
 
     def teardown(self) -> None:
-        """Waits for the saves in the background, and raises the error of one that has failed."""
-        for future in self._saves:
-            future.exception()
-        self._settle()
-
-    def _address(self, path: str | os.PathLike[str], options: StorageOptions) -> Address:
-        return Address(str(fixed_location(path)), options or self._options)
-
-    def _settle(self) -> None:
-        """Removes what is due. After a failed save, the older checkpoints stay."""
-        finished = [future for future in self._saves if future.done()]
-        self._saves = [future for future in self._saves if future not in finished]
-        removals = self._removals
-        self._removals = []
-        for removal in removals:
-            if not all(future.done() for future in removal.after):
-                self._removals.append(removal)
-            elif not any(future.exception() for future in removal.after):
-                _remove(removal.address)
-        for future in finished:
-            future.result()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Lightning pickles its plugins for the processes that it spawns. Saves stay behind."""
-        return type(self), (), {**vars(self), "_saves": [], "_removals": []}
-
-
-def _remove(address: Address) -> None:
-    with contextlib.suppress(NotFoundError), about(display_name(address.path)):
-        folder_at(*address.folder()).remove(address.file_name())
+        """Nothing is left open."""
 
 
 # Lightning is two packages with the same classes, and each asks for a plugin of its own.

@@ -160,6 +160,25 @@ def test_a_load_casts_to_the_dtype_that_it_is_given(state, folder):
     assert torch.equal(loaded["rows"], state["rows"].double())
 
 
+@pytest.mark.filterwarnings("ignore:.*Sparse", "ignore:.*quantize")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.to_sparse(),
+        lambda x: x.to_sparse_csr(),
+        lambda x: torch.quantize_per_tensor(x, float(x.max()) / 50, int(x.max()), torch.qint8),
+        lambda x: torch.quantize_per_channel(x, x.amax(1) / 50, torch.arange(2), 0, torch.qint8),
+    ],
+)
+def test_a_sparse_or_quantized_target_gets_the_indices_and_scales_too(make, tmp_path):
+    save({"w": (saved := make(torch.tensor([[1.0, 0], [0, 3]])))}, tmp_path)
+    load({"w": (target := make(torch.full((2, 2), 9.0)))}, tmp_path)
+    assert exactly(target) == exactly(saved)
+    assert "different kinds" in str(failure_of(load, {"w": torch.ones(2, 2)}, tmp_path))
+    save({"w": torch.ones(2, 2)}, tmp_path)
+    assert isinstance(failure_of(load, {"w": target}, tmp_path), torchcask.UnsupportedError)
+
+
 def test_planners_that_cast_rename_or_cache(tmp_path):
     class Halving(dcp.DefaultSavePlanner):
         def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):

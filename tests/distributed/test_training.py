@@ -65,6 +65,7 @@ def test_two_ranks_train_and_one_or_three_resume_after_a_rank_is_killed(store, t
     statuses, output = run_ranks("train", 2, tmp_path, dest, options)
     assert statuses == [0, 0], output
     assert re.search("Error: .*partial", output)
+    assert "'pair' has a DTensor in a tuple" in output
     assert "each element of 'theirs' exactly once" in output
     trained = torch.load(tmp_path / "trained.pt")
     fs, path = fsspec.url_to_fs(dest, use_listings_cache=False, **options or {})

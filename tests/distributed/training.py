@@ -59,7 +59,7 @@ class Run:
 
     def gathered(self):
         state = self.state_dict()
-        whole = pytree.tree_map_only(DTensor, DTensor.full_tensor, state)
+        whole = pytree.tree_map_only(DTensor, lambda each: each.full_tensor().contiguous(), state)
         vars(whole["model"]).update(vars(state["model"]))
         return whole
 
@@ -105,6 +105,7 @@ def main(job, rank, ranks, folder, dest, options):
         partial = DTensor.from_local(torch.ones(2), mesh, [Partial()])
         on_rank_1 = DTensor.from_local(torch.ones(2), DeviceMesh("cpu", [1]), [Shard(0)])
         print(refusal({"sum": partial}, storage_writer=writer))
+        print(refusal({"pair": (run.columns, 1)}, storage_writer=writer))
         if not rank:
             print(refusal({"theirs": on_rank_1}, storage_writer=writer, no_dist=True))
     elif job == "die":

@@ -5,9 +5,12 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import functools
 import io
 import json
 import pickle
+import random
+import re
 import subprocess
 import sys
 import zipfile
@@ -159,6 +162,8 @@ def test_with_trust_other_classes_become_their_data(is_zip, tmp_path):
     state = {
         "settings": Settings(0.1, Mode.FAST),
         "layer": layer,
+        "random": random.Random(1),
+        "partial": functools.partial(int, base=2),
         "more": [Meter(), Pair(1, 2), np.array([{}, 1]), datetime.date(2020, 1, 2)],
         torch.nn.ReLU: torch.nn.functional.gelu,
     }
@@ -169,18 +174,21 @@ def test_with_trust_other_classes_become_their_data(is_zip, tmp_path):
         {
             "settings": {"rate": 0.1, "mode": "fast"},
             "layer": layer.state_dict(),
+            "random": random.Random(1).getstate(),
+            "partial": {"func": "builtins.int", "args": (), "keywords": {"base": 2}},
             "more": [{"total": torch.ones(2)}, (1, 2), [{}, 1], "2020-01-02"],
             "torch.nn.modules.activation.ReLU": "torch._C._nn.gelu",
         }
     )
     told = [str(each.message) for each in caught if each.category is torchcask.CaskWarning]
-    assert len(told) == 9
+    assert len(told) == 11
     assert "state['layer']: a torch.nn.modules.linear.Linear is stored as its state_dict()." in told
 
 
 @pytest.mark.parametrize(
     ("state", "error", "message"),
     [
+        ({"a": re.compile("a")}, torchcask.UnsupportedError, r"state\['a'\] is a re.Pattern"),
         ({Mode.FAST: 1, "fast": 2}, torchcask.UnsupportedError, "no plain forms that differ"),
         ([decimal.Decimal(1)], torchcask.UnsupportedError, r"state\[0\] is a decimal"),
     ],
@@ -274,6 +282,12 @@ def test_torch_loads_what_goes_back_out(make, tmp_path):
     expected = exactly(by_torch(pickled(state)))
     for mmap in (False, True):
         assert exactly(torch.load(tmp_path / "back.pth", mmap=mmap, **options)) == expected
+
+
+def test_a_memory_format_goes_out():
+    state = io.BytesIO(saved_state([torch.channels_last]))
+    torchcask.convert(state, file := io.BytesIO(), layout="torch")
+    assert by_torch(file.getvalue()) == imported(file.getvalue()) == [torch.channels_last]
 
 
 def test_ties_go_back_out_unless_their_dtypes_differ():

@@ -84,6 +84,12 @@ def test_shards_are_joined_in_the_order_of_their_index(index, path):
         assert exactly(torchcask.load_state(path)) == expected
 
 
+def test_a_folder_with_both_forms_is_not_guessed_at(index, path):
+    save_file({"a": torch.zeros(2)}, index.parent / "model.safetensors")
+    with pytest.raises(torchcask.ForeignFileError, match="on their file"):
+        torchcask.convert(index.parent, path)
+
+
 def test_a_missing_foreign_or_unfetched_shard_is_named(index, path):
     second = index.parent / "m-2.safetensors"
     for harm, error, message in (

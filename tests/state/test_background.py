@@ -161,6 +161,19 @@ def test_a_forked_child_neither_waits_for_its_parents_saves_nor_drops_its_own(pa
     assert python(code, path) == "0 tensor([0, 1, 2]) tensor(9.)"
 
 
+@pytest.mark.parametrize("layout", ["cask", "zip-deflated", "directory"])
+def test_the_thread_imports_nothing_that_a_fork_could_catch_half_done(path, layout):
+    code = """
+        import threading, torch, torchcask
+        def report(event, args):
+            if event == "import" and threading.current_thread() is not threading.main_thread():
+                print(args[0])
+        sys.addaudithook(report)
+        torchcask.save_state([torch.ones(2)], sys.argv[1], background=True, layout=sys.argv[2])
+    """
+    assert python(code, path, layout) == ""
+
+
 def test_snapshots_reuse_their_memory_and_do_not_pile_up(path):
     code = """
         import torch, torchcask

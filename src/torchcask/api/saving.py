@@ -11,7 +11,9 @@ from torchcask.archive import background as background_saves
 from torchcask.archive.attachments import Files, given_files, stored_files, with_files
 from torchcask.archive.metadata import checked_metadata
 from torchcask.archive.writing import Destination, choose_destination, write_contents
+from torchcask.codecs import ENCODINGS
 from torchcask.errors import UnsupportedError, UsageError, about
+from torchcask.records.layouts import import_writer
 from torchcask.records.locations import Location, StorageOptions, display_name, fixed_location
 
 if TYPE_CHECKING:
@@ -181,6 +183,8 @@ def _write_in_background(contents: Contents, dest: Destination) -> Future[None]:
         location=fixed_location(dest.location),
         storage_options=dest.storage_options and dict(dest.storage_options),
     )
+    import_writer(dest.location, dest.layout)
+    ENCODINGS[dest.encoding].codec()
     background_saves.wait_for_room()
     snapshot = Snapshot(contents)
 

@@ -94,8 +94,10 @@ def _weights_in(folder: str) -> str | None:
     for suffix in (".safetensors.index.json", ".safetensors", ".bin.index.json"):
         found = [name for name in names if name.endswith(suffix)]
         if found:
-            is_whole = len(found) == 1 and not _SHARD_NAME.search(found[0])
-            return os.path.join(folder, found[0]) if is_whole else None
+            # A folder that was saved to twice may have both forms, and either may be the newer.
+            has_rival = any(f"{name}.index.json" == found[0] for name in names)
+            is_plain = len(found) == 1 and not (has_rival or _SHARD_NAME.search(found[0]))
+            return os.path.join(folder, found[0]) if is_plain else None
     return None
 
 

@@ -111,6 +111,11 @@ class _Pickler(Pickler):
         self._rows = rows
         self.members: dict[tuple[int, torch.dtype], _Member] = {}
 
+    def reducer_override(self, value: Any) -> Any:
+        """torch's own way to pickle a memory format fails."""
+        is_format = type(value) is torch.memory_format
+        return str(value).removeprefix("torch.") if is_format else NotImplemented
+
     def persistent_id(self, value: Any) -> object:
         if type(value) is torch.TypedStorage:
             storage = value._untyped_storage

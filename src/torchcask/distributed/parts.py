@@ -12,7 +12,7 @@ from torchcask.archive.shards import ShardFile
 from torchcask.archive.storages import Span
 from torchcask.archive.store import Store
 from torchcask.archive.tiles import TileLayout
-from torchcask.errors import InvalidError
+from torchcask.errors import InvalidError, UnsupportedError
 from torchcask.records.ranges import in_batches
 from torchcask.schema.manifest import View, contiguous_stride
 from torchcask.schema.shards import Tile, Tiling
@@ -22,12 +22,19 @@ from torchcask.values.arguments import decode_dtype
 
 # A planner may make each target only when it is asked, so only this many bytes are asked at once.
 _RESOLVED_BYTES = 256 << 20
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class _TilePart(NamedTuple):
     item: ReadItem
     whole: View
     tile: int  # its number in the whole's tiling
+
+
+class _Copy(NamedTuple):
+    item: ReadItem
+    view: View  # in a shard
+    target: torch.Tensor
 
 
 class TensorParts:
@@ -89,10 +96,13 @@ class TensorParts:
         others.sort(key=lambda item: self._rows[item.storage_index.fqn])
         found = read_tensors(self._store, map(self._selection, others))
         for item, tensor in zip(others, found, strict=True):
-            planner.commit_tensor(item, planner.resolve_tensor(item).detach().copy_(tensor))
+            target = planner.resolve_tensor(item)
+            is_whole = self._selection(item).index is ...
+            _copy(tensor, target, item, is_whole)
+            planner.commit_tensor(item, target)
         tiled = sorted(filter(None, parts), key=lambda part: part.whole.storage)
         for batch in in_batches(tiled, _size_of, _RESOLVED_BYTES):
-            targets = [planner.resolve_tensor(part.item).detach() for part in batch]
+            targets = [planner.resolve_tensor(part.item) for part in batch]
             self._read_tiles(batch, targets)
             for part, target in zip(batch, targets, strict=True):
                 planner.commit_tensor(part.item, target)
@@ -106,7 +116,7 @@ class TensorParts:
         shards = self._store.shards
         assert shards is not None
         spans = []
-        copied: dict[ShardFile, list[tuple[View, torch.Tensor]]] = {}
+        copied: dict[ShardFile, list[_Copy]] = {}
         for part, target in zip(parts, targets, strict=True):
             stored = shards.tile(part.whole.storage, part.tile)
             if stored.view.dtype != part.whole.dtype:
@@ -117,13 +127,33 @@ class TensorParts:
                 torch.autograd.graph.increment_version(target)
             else:
                 view = select(stored.view, _index(part.item))
-                copied.setdefault(stored.file, []).append((view, target))
+                copied.setdefault(stored.file, []).append(_Copy(part.item, view, target))
         self._store.storages.fill(spans)
         for file, wanted in copied.items():
             with file.reporting():
-                found = read_views(file.storages, [view for view, _ in wanted])
-                for (_, target), tensor in zip(wanted, found, strict=True):
-                    target.copy_(tensor)
+                found = read_views(file.storages, [each.view for each in wanted])
+                for each, tensor in zip(wanted, found, strict=True):
+                    _copy(tensor, each.target, each.item, is_whole=False)
+
+
+def _copy(tensor: torch.Tensor, target: torch.Tensor, item: ReadItem, is_whole: bool) -> None:
+    """A sparse or quantized target takes new indices or scales, which no view of it passes on."""
+    is_dense = target.layout == torch.strided and not target.is_quantized
+    is_alike = (target.layout, target.is_quantized) == (tensor.layout, tensor.is_quantized)
+    fault = "they are of different kinds" if is_whole or is_dense else "it cannot be set in parts"
+    if is_alike and (is_dense or is_whole):
+        try:
+            with torch.no_grad():
+                if target.layout not in (torch.strided, torch.sparse_coo):
+                    target.resize_as_sparse_(tensor)
+                target.copy_(tensor)
+            return
+        except (RuntimeError, ValueError) as error:
+            fault = str(error)[:300]
+    raise UnsupportedError(
+        f"{item.storage_index.fqn!r} cannot be copied into the tensor that the state has there "
+        f"({fault}). Read it with torchcask.load_state."
+    )
 
 
 def _chunk(tile: Tile) -> m.ChunkStorageMetadata:
@@ -143,7 +173,7 @@ def _span_into(target: torch.Tensor, part: _TilePart) -> Span | None:
     """The target's own memory, if the part's bytes can be read straight into it."""
     item = part.item
     is_alike = target.dtype == decode_dtype(part.whole.dtype) and target.shape == item.lengths
-    is_plain = type(target) is torch.Tensor and target.layout == torch.strided and target.is_cpu
+    is_plain = type(target) in _PLAIN and target.layout == torch.strided and target.is_cpu
     if (
         not (is_alike and is_plain and target.is_contiguous())
         or target.is_conj()

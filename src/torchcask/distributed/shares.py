@@ -7,6 +7,7 @@ import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
 
 from torchcask.archive.committing import write_shard
 from torchcask.archive.shards import check_reuse
@@ -46,6 +47,11 @@ def write_share(folder: Folder, rank: int, plan: SavePlan, planner: SavePlanner)
         name = item.index.fqn
         if item.tensor_data is None:
             values[name] = _plain_value(item, planner)
+            if any(isinstance(leaf, DTensor) for leaf in pytree.tree_leaves(values[name])):
+                raise UnsupportedError(
+                    f"{name!r} has a DTensor in a tuple, which torch does not take apart. Put it "
+                    "in a list or a dict."
+                )
             continue
         tensor = _resolved(item, planner)
         if not item.tensor_data.size.numel():

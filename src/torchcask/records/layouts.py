@@ -4,6 +4,7 @@ Loading a local cask has to be quick, so what it does not need is imported where
 """
 
 import contextlib
+import importlib
 import os
 from collections.abc import Iterator
 
@@ -23,6 +24,7 @@ from torchcask.records.locations import (
 from torchcask.records.packed import FRAMINGS, PackedReader, PackedWriter
 
 LAYOUTS = ("cask", "zip", "zip-deflated", "directory", "protobuf")
+_WRITER_MODULES = {"zip": ["zipped"], "zip-deflated": ["zipped"], "directory": ["directory_saving"]}
 
 
 def open_source(src: Location, options: StorageOptions = None) -> sources.Source:
@@ -95,6 +97,16 @@ def read_source(source: sources.Source) -> Reader:
 
         return ZipReader(source)
     raise foreign_file(bytes(head))
+
+
+def import_writer(dest: Location, layout: str) -> None:
+    """Imports what `open_writer` will. A fork while another thread imports can hang the child."""
+    target = resolve(dest, "write")
+    modules = ["destinations", *_WRITER_MODULES.get(layout, ())]
+    if isinstance(target, str) and is_url(target):
+        modules.append("uploads")
+    for module in modules:
+        importlib.import_module(f"torchcask.records.{module}")
 
 
 @contextlib.contextmanager

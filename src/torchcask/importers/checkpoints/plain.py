@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import datetime
 import enum
+import functools
+import random
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -25,7 +27,7 @@ _RULES = {rule.cls: rule for rule in RULES.values() if rule.cls is not torch.Ten
 _BASES: tuple[Any, ...] = (tuple, list, set, frozenset, int, float, bytes)
 
 
-def plain_form(root: object) -> object:
+def plain_form(root: object) -> Any:
     replacer = _Replacer()
     plain = replacer.value(root, ())
     for (cls, form), paths in replacer.replaced.items():
@@ -63,7 +65,13 @@ class _Replacer:
 
     def _plain(self, value: Any, path: tuple[object, ...]) -> Any:
         if not _is_storable(value):
-            data, form = _data_of(value, path)
+            try:
+                data, form = _data_of(value)
+            except Exception as error:  # Its class may raise anything.
+                raise UnsupportedError(
+                    f"{_spelled(path)} is a {_class_name(value)}, whose data has no plain form. "
+                    "Replace it in the state, and give that to torchcask.save_state."
+                ) from error
             self.replaced.setdefault((_class_name(value), form), []).append(path)
             return self.value(data, path)
         if isinstance(value, torch.Tensor):
@@ -119,7 +127,7 @@ def _class_name(value: object) -> str:
     return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
 
 
-def _data_of(value: Any, path: Sequence[object]) -> tuple[Any, str]:
+def _data_of(value: Any) -> tuple[Any, str]:
     """What to store in its place, and what messages call that."""
     if isinstance(value, Name | torch.qscheme):
         return str(value), "its name"
@@ -140,6 +148,11 @@ def _data_of(value: Any, path: Sequence[object]) -> tuple[Any, str]:
         return value.state_dict(), "its state_dict()"
     if isinstance(value, torch.Generator | np.random.RandomState):
         return value.get_state(), "its get_state()"
+    if isinstance(value, random.Random):
+        return value.getstate(), "its getstate()"
+    if isinstance(value, functools.partial):
+        fields = {"func": value.func, "args": value.args, "keywords": value.keywords}
+        return fields, "a dict of its function and arguments"
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state, "its bit_generator.state"
     if isinstance(value, datetime.date | datetime.time):
@@ -157,9 +170,9 @@ def _data_of(value: Any, path: Sequence[object]) -> tuple[Any, str]:
     if isinstance(value, str):
         return "".join(value), "a str"
     if dataclasses.is_dataclass(value):
-        fields = dataclasses.fields(value)
-        return {each.name: getattr(value, each.name) for each in fields}, "a dict of its fields"
-    return _attributes_of(value, path), "a dict of its attributes"
+        names = [each.name for each in dataclasses.fields(value)]
+        return {name: getattr(value, name) for name in names}, "a dict of its fields"
+    return _attributes_of(value), "a dict of its attributes"
 
 
 def _is_named(value: object) -> bool:
@@ -167,15 +180,12 @@ def _is_named(value: object) -> bool:
     return callable(value) and isinstance(getattr(value, "__qualname__", None), str)
 
 
-def _attributes_of(value: Any, path: Sequence[object]) -> dict[str, Any]:
+def _attributes_of(value: Any) -> dict[str, Any]:
     """All that a pickle of it would hold, if that is only attributes."""
     _, args, *rest = value.__reduce_ex__(2)
     state = rest[0] if rest else None
     if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):  # with slots
         state = {**(state[0] or {}), **state[1]}
     if tuple(args) != (type(value),) or any(rest[1:]) or not isinstance(state, dict | None):
-        raise UnsupportedError(
-            f"{_spelled(path)} is a {_class_name(value)}, whose data has no plain form. Load the "
-            "file with torch.load, replace it, and give that to torchcask.save_state."
-        )
+        raise TypeError("it holds more than attributes")
     return dict(state or {})
