@@ -129,7 +129,6 @@ class _File:
 
 
 def _stand_in(name: str, contents: Contents, format_title: str) -> Store:
-    verify_contents(contents)
     store = store_of(name, contents)
     store.converted_from = format_title
     return store
@@ -146,6 +145,7 @@ def _import_programs(file: _File, trust: bool) -> SourceFile:
     assert file.members is not None and file.kind is not None
     archive = TorchZip(file.members)
     contents = with_files(importer(archive, trust), archive.extra_files())
+    verify_contents(contents)
     store = _stand_in(file.name, contents, _PROGRAM_FORMATS[file.kind])
     archive.warn_of_unread()
     return SourceFile(store, Foreign(file.kind, archive, trust))

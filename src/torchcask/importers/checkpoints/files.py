@@ -2,7 +2,7 @@
 
 import functools
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, cast
 
 from torchcask.errors import DamagedError, UnsupportedError
@@ -98,7 +98,7 @@ class LegacyCheckpoint(Checkpoint):
         except MISFITS as error:
             raise unfit(error) from None
 
-    def _locate(self, keys: list[Any], offset: int) -> None:
+    def _locate(self, keys: Sequence[Any], offset: int) -> None:
         sizes = dict(self._storage_sizes())
         for key in keys:
             if key not in sizes:  # Its class is not one of ours, and so needs trust.

@@ -5,7 +5,7 @@ the process.
 """
 
 import codecs
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pickletools import genops
 from typing import IO, Any, NamedTuple
 
@@ -48,11 +48,11 @@ class Call:
 
     __slots__ = ("args", "items", "maker", "pairs", "state")
 
-    def __init__(self, maker: object, args: list[Any], items: list[Any]) -> None:
+    def __init__(self, maker: object, args: Sequence[Any] = (), items: Sequence[Any] = ()) -> None:
         self.maker = maker
         self.args = args
         self.items = items
-        self.pairs: list[Any] = []
+        self.pairs: Sequence[Any] = ()
         self.state: Any = None
 
 
@@ -147,14 +147,14 @@ class _Parser:
     def push_call(self, maker: object, args: Any) -> None:
         if args.maker != TUPLE:
             raise TypeError("the arguments of a call are not a tuple")
-        self._push_new(Call(maker, args.items, []))
+        self._push_new(Call(maker, args.items))
 
     def push_persistent(self, _: None) -> None:
-        self.persistent.append(Call(PERSISTENT, self.pop(1), []))
+        self.persistent.append(Call(PERSISTENT, tuple(self.pop(1))))
         self._push_new(self.persistent[-1])
 
     def push_container(self, maker: Name, items: list[Any]) -> None:
-        self._push_new(Call(maker, [], items))
+        self._push_new(Call(maker, (), tuple(items)))
 
     def _push_new(self, call: Call) -> None:
         self._calls += 1
@@ -162,18 +162,27 @@ class _Parser:
         self.push(call)
 
     def add_items(self, items: list[Any]) -> None:
-        self.top().items.extend(items)
+        call = self.top()
+        call.items = _extended(call.items, items)
 
     def add_pairs(self, pairs: list[Any]) -> None:
-        self.top().pairs.extend(pairs)
+        call = self.top()
+        call.pairs = _extended(call.pairs, pairs)
 
     def push_dict(self, pairs: list[Any]) -> None:
         self.push_container(_DICT, [])
-        self.add_pairs(pairs)
+        self.top().pairs = tuple(pairs)
 
     def set_state(self, _: None) -> None:
         (state,) = self.pop(1)
         self.top().state = state
+
+
+def _extended(values: Sequence[Any], more: list[Any]) -> list[Any]:
+    """Most never grow, and stay tuples, which cost the garbage collector less."""
+    grown = values if isinstance(values, list) else list(values)
+    grown += more
+    return grown
 
 
 def _text_of_python_2(text: str) -> str | bytes:

@@ -63,11 +63,6 @@ def unfit(error: Exception) -> DamagedError:
     return DamagedError(f"its pickle is not as torch writes one ({error!r:.200}). {FETCH_AGAIN}")
 
 
-class _Done(NamedTuple):
-    value: Any
-    size: int  # the number of values in it
-
-
 class _Rebuilder:
     """It counts a shared value each time, which bounds all later hashing and copying."""
 
@@ -75,7 +70,8 @@ class _Rebuilder:
         self._vocabulary = vocabulary
         self._most = limits.MAX_METADATA_ITEMS + 2 * pickle.size
         self._count = 0
-        self._done: dict[Call, _Done] = {}
+        self._done: dict[Call, Any] = {}
+        self._counts: dict[Call, int] = {}  # of the values in each of those
         self._open: set[Call] = set()
 
     def value(self, node: Any) -> Any:
@@ -89,10 +85,10 @@ class _Rebuilder:
             return self._vocabulary.constants.get(str(node), node)
         elif cls is Call:
             if node in self._done:
-                self._count += self._done[node].size
+                self._count += self._counts[node]
             else:
                 self._make(node)
-            return self._done[node].value
+            return self._done[node]
         return node
 
     def _make(self, call: Call) -> None:
@@ -111,6 +107,6 @@ class _Rebuilder:
         pairs = list(map(self.value, call.pairs))
         made = Made(args, items, pairs[::2], pairs[1::2], self.value(call.state))
         check_limit("the number of values in its pickle", self._count, self._most)
-        value = self._vocabulary.makers[str(call.maker)](made)
-        self._done[call] = _Done(value, self._count - before)
+        self._done[call] = self._vocabulary.makers[str(call.maker)](made)
+        self._counts[call] = self._count - before
         self._open.remove(call)
