@@ -68,6 +68,10 @@ def test_a_run_resumes_bit_for_bit(package, first, tmp_path):
     ]
     saved = torchcask.load_state(tmp_path / "run/epoch=3-step=12.ckpt")
     assert saved["hyper_parameters"] == {"width": 8, "rate": 0.01}
+    torchcask.convert(tmp_path / "run/epoch=3-step=12.ckpt", tmp_path / "back.ckpt")
+    assert (
+        fit(package, tmp_path / "back", 4, None, seed=1, resume=tmp_path / "back.ckpt") == unbroken
+    )
 
 
 def test_hydras_settings_become_plain_and_any_other_class_is_refused(tmp_path):

@@ -45,7 +45,7 @@ class Archive(Store):
 
     Attributes:
         name: What messages call the file.
-        layout: "cask", "zip", "zip-deflated", "directory" or "protobuf".
+        layout: "cask", "zip", "zip-deflated", "directory", "protobuf" or "sharded".
         encoding: "json" or "protobuf".
         format_version: The version of the format that it was written in.
 

@@ -60,7 +60,11 @@ class Checker:
         self._request = request
         self._report = report
         store = source.store
-        store.first_program()
+        if store.manifest.state:
+            raise UsageError(
+                "it holds a tree of state, and no program to run. Leave out --check, and compare "
+                "the result with `torchcask diff`."
+            )
         self._device = None if _has_its_devices(store) else "cpu"
         self._is_random = example is None
         with torch.random.fork_rng(devices=()):
