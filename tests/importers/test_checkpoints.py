@@ -336,7 +336,9 @@ def test_the_commands_read_it_as_it_is(tmp_path):
 @KINDS
 @pytest.mark.tools
 def test_a_remote_checkpoint_takes_few_requests(is_zip):
-    data = pickled([torch.ones(5000) for _ in range(200)], is_zip)
+    tensors = [torch.ones(5000) for _ in range(200)]
+    random.Random(0).shuffle(tensors)  # The old format orders them by address.
+    data = pickled(tensors, is_zip)
     with Files(lambda _: data) as server:
         torchcask.convert(server.url, io.BytesIO())
     assert len(server.log) <= 8

@@ -18,7 +18,7 @@ from torchcask.records import foreign
 from torchcask.records.layouts import is_directory, open_source, read_source
 from torchcask.records.listing import LISTING
 from torchcask.records.locations import Location, StorageOptions, display_name, resolve
-from torchcask.records.sources import HEAD, Source
+from torchcask.records.sources import HEAD, Source, temporary_copy
 from torchcask.records.zips import Members
 from torchcask.schema.contents import Contents
 
@@ -77,12 +77,12 @@ def open_source_file(
     if file.kind in _PROGRAM_FORMATS:
         return _import_programs(file, trust)
     if file.kind in ("safetensors", "checkpoint"):
-        return _import_state(name, {name: file}, None, trust)
+        return _import_state(name, {name: file}, None, trust, stack)
     if file.kind == "index":
         listed = indexes.read_index(source)
         shards = indexes.open_shards(source, listed)
         files = {shard: _File(each.name, each) for shard, each in shards.items()}
-        return _import_state(name, files, listed, trust)
+        return _import_state(name, files, listed, trust, stack)
     return SourceFile(Store(name, read_source(source)))
 
 
@@ -122,10 +122,17 @@ class _File:
             else:
                 self.kind = foreign.state_kind(self.head)
 
-    def checkpoint(self) -> "Checkpoint":
+    def checkpoint(self, stack: contextlib.ExitStack) -> "Checkpoint":
         from torchcask.importers.checkpoints.files import LegacyCheckpoint, ZipCheckpoint
 
-        return ZipCheckpoint(self.members) if self.members else LegacyCheckpoint(self.source)
+        if self.members:
+            return ZipCheckpoint(self.members)
+        source = self.source
+        if source.is_remote:
+            # Its storages are in no useful order, and each would cost a request.
+            copy = temporary_copy(source.stream(range(source.size)))
+            source = stack.enter_context(contextlib.closing(copy))
+        return LegacyCheckpoint(source)
 
 
 def _stand_in(name: str, contents: Contents, format_title: str) -> Store:
@@ -152,7 +159,11 @@ def _import_programs(file: _File, trust: bool) -> SourceFile:
 
 
 def _import_state(
-    name: str, files: Mapping[str, _File], index: Mapping[str, str] | None, trust: bool
+    name: str,
+    files: Mapping[str, _File],
+    index: Mapping[str, str] | None,
+    trust: bool,
+    stack: contextlib.ExitStack,
 ) -> SourceFile:
     """Without an index, there is one file."""
     kind = next((file.kind for file in files.values() if file.kind), None)
@@ -162,7 +173,8 @@ def _import_state(
                 raise foreign.foreign_shard(file.head)
     if kind == "safetensors":
         return SourceFile(_stand_in(name, _from_safetensors(files, index), "safetensors"))
-    return SourceFile(_stand_in(name, _from_checkpoints(files, index, trust), "torch.save"))
+    contents = _from_checkpoints(files, index, trust, stack)
+    return SourceFile(_stand_in(name, contents, "torch.save"))
 
 
 def _joined(trees: Mapping[str, Any], index: Mapping[str, str] | None) -> Any:
@@ -181,7 +193,10 @@ def _from_safetensors(files: Mapping[str, _File], index: Mapping[str, str] | Non
 
 
 def _from_checkpoints(
-    files: Mapping[str, _File], index: Mapping[str, str] | None, trust: bool
+    files: Mapping[str, _File],
+    index: Mapping[str, str] | None,
+    trust: bool,
+    stack: contextlib.ExitStack,
 ) -> Contents:
     from torchcask.importers.checkpoints.importing import CheckpointImporter
 
@@ -189,7 +204,7 @@ def _from_checkpoints(
     trees = {}
     for shard, file in files.items():
         with about(file.name):
-            trees[shard] = importer.read(file.checkpoint(), file.name)
+            trees[shard] = importer.read(file.checkpoint(stack), file.name)
             if index is not None and not isinstance(trees[shard], dict):
                 raise ForeignFileError("it is a shard, and holds no state dict. Fetch it again.")
     return importer.encode(_joined(trees, index))

@@ -244,12 +244,15 @@ def _is_plain_file(file: IO[bytes]) -> bool:
 
 
 def _spooled(stream: IO[bytes]) -> Source:
-    """Copies a stream to a temporary file, because the index is at its end."""
-    # Streams are rare, and these modules would slow every other load.
-    import shutil
-    import tempfile
+    """A stream is copied first, because the index is at its end."""
+    return temporary_copy(iter(lambda: stream.read(1 << 20) or b"", b""))
+
+
+def temporary_copy(blocks: Iterable[bytes | memoryview]) -> Source:
+    """Its file goes when it is closed."""
+    import tempfile  # It is rarely needed, and would slow every other load.
 
     with tempfile.TemporaryFile() as spool:
-        shutil.copyfileobj(stream, spool, 1 << 20)
+        spool.writelines(blocks)
         spool.flush()
         return FileSource(io.FileIO(os.dup(spool.fileno())))
