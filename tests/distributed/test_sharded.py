@@ -170,11 +170,12 @@ def test_a_load_casts_to_the_dtype_that_it_is_given(state, folder):
         lambda x: torch.quantize_per_channel(x, x.amax(1) / 50, torch.arange(2), 0, torch.qint8),
     ],
 )
-def test_a_sparse_or_quantized_target_gets_the_indices_and_scales_too(make, tmp_path):
-    save({"w": (saved := make(torch.tensor([[1.0, 0], [0, 3]])))}, tmp_path)
-    load({"w": (target := make(torch.full((2, 2), 9.0)))}, tmp_path)
+def test_a_sparse_or_quantized_target_gets_the_indices_and_scales_too(make, path, tmp_path):
+    # The planner of torch 2.16 cannot save a CSR tensor with any writer.
+    torchcask.save_state({"w": (saved := make(torch.tensor([[1.0, 0], [0, 3]])))}, path)
+    load({"w": (target := make(torch.full((2, 2), 9.0)))}, path)
     assert exactly(target) == exactly(saved)
-    assert "different kinds" in str(failure_of(load, {"w": torch.ones(2, 2)}, tmp_path))
+    assert "different kinds" in str(failure_of(load, {"w": torch.ones(2, 2)}, path))
     save({"w": torch.ones(2, 2)}, tmp_path)
     assert isinstance(failure_of(load, {"w": target}, tmp_path), torchcask.UnsupportedError)
 
