@@ -66,6 +66,11 @@ MAX_INFLATION_RATIO = 400
 INFLATION_ALLOWANCE = 128 << 20
 
 
+def most_inflated(size: int) -> int:
+    """How many bytes `size` stored ones may become."""
+    return MAX_INFLATION_RATIO * size + INFLATION_ALLOWANCE
+
+
 def check_limit(what: str, found: int, limit: int) -> None:
     if found > limit:
         raise LimitError(

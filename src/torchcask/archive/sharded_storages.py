@@ -10,7 +10,7 @@ from torchcask.archive.storages import Span, Storages
 from torchcask.archive.tiles import TileLayout
 from torchcask.records.bulk import warn_of_not_mapping
 from torchcask.records.crew import Crew, Task, run_all
-from torchcask.records.interface import BLOCK, CHUNK, Reader
+from torchcask.records.interface import BLOCK, CHUNK, Reader, scratch_blocks, whole_chunks
 from torchcask.records.memory import allocate_many
 from torchcask.records.ranges import in_batches
 from torchcask.schema.manifest import Manifest
@@ -73,10 +73,7 @@ class ShardedStorages(Storages):
         self.fill([span])
 
     def stream(self, storage: int) -> Iterator[memoryview]:
-        size = self.size(storage)
-        buffer = memoryview(bytearray(min(BLOCK, size)))
-        for start in range(0, size, BLOCK):
-            block = buffer[: size - start]
+        for start, block in scratch_blocks(self.size(storage)):
             self.fill([Span(storage, start, block)])
             yield block
 
@@ -111,8 +108,8 @@ class ShardedStorages(Storages):
             tile = self.shards.tile(span.storage, number)
             size = tile.file.storages.size(tile.view.storage)
             for wanted in _cut(range(tile.start + begin, tile.start + end), size):
-                first = wanted.start - wanted.start % CHUNK
-                chunks = range(first, min(wanted.stop + -wanted.stop % CHUNK, size))
+                whole = whole_chunks(wanted.start, len(wanted))
+                chunks = range(whole.start, min(whole.stop, size))
                 yield _Step(tile, layout, chunks, wanted, span)
 
 

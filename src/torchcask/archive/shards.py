@@ -161,8 +161,7 @@ class ShardSet:
 
 def check_reuse(tile_bytes: int, shard: Manifest) -> None:
     """Tied tensors use a shard's bytes several times, and a load copies them each time."""
-    stored = sum(shard.payload_sizes().values())
-    most = limits.MAX_INFLATION_RATIO * stored + limits.INFLATION_ALLOWANCE
+    most = limits.most_inflated(sum(shard.payload_sizes().values()))
     limits.check_limit("the size of the tiles in a shard", tile_bytes, most)
 
 

@@ -52,7 +52,7 @@ class Storages:
         return self._reader.stream(storage_record(storage))
 
     def size(self, storage: int) -> int:
-        return self._reader.record(storage_record(storage)).size
+        return self._reader.records[storage_record(storage)].size
 
     def is_seekable(self, storage: int) -> bool:
         """Whether its spans are cheap to read in any order."""

@@ -12,7 +12,6 @@ from torchcask.archive.unwritten import store_of
 from torchcask.archive.writing import verify_contents
 from torchcask.errors import ForeignFileError, about
 from torchcask.importers import indexes
-from torchcask.importers.safetensors import import_safetensors, read_header
 from torchcask.kinds import KINDS
 from torchcask.records import foreign
 from torchcask.records.layouts import is_directory, open_source, read_source
@@ -182,6 +181,8 @@ def _joined(trees: Mapping[str, Any], index: Mapping[str, str] | None) -> Any:
 
 
 def _from_safetensors(files: Mapping[str, _File], index: Mapping[str, str] | None) -> Contents:
+    from torchcask.importers.safetensors import import_safetensors, read_header
+
     metadata: dict[str, Any] = {}
     tensors = {}
     for shard, file in files.items():

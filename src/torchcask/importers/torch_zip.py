@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from torchcask.archive.attachments import File, in_memory
 from torchcask.errors import CaskWarning, DamagedError, ForbiddenError, UnsupportedError, listed
 from torchcask.limits import MAX_METADATA_BYTES, check_limit
-from torchcask.records.interface import ALIGNMENT, BLOCK, FETCH_AGAIN
+from torchcask.records.interface import ALIGNMENT, FETCH_AGAIN, scratch_blocks
 from torchcask.records.memory import allocate
 from torchcask.records.zips import Members
 
@@ -58,10 +58,8 @@ class TorchZip:
         """Blocks, each valid until the next is asked for. They are checked after the last."""
         info = self._info(path)
         self._members.read_ahead(self._root + path)
-        buffer = memoryview(bytearray(min(info.file_size, BLOCK)))
         checksum = 0
-        for start in range(0, info.file_size, BLOCK):
-            block = buffer[: info.file_size - start]
+        for start, block in scratch_blocks(info.file_size):
             self._members.read_into(self._root + path, start, block)
             checksum = zlib.crc32(block, checksum)
             yield block

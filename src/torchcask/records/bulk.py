@@ -15,6 +15,7 @@ from torchcask.records.interface import (
     Reader,
     Record,
     runs,
+    scratch_blocks,
 )
 from torchcask.records.memory import ARENA_BYTES, PageChooser, allocate_arena
 from torchcask.records.ranges import in_batches
@@ -197,6 +198,5 @@ def _scratch_pieces(run: list[Record]) -> Iterator[list[Piece]]:
     if first.size <= BLOCK:
         yield [Piece(record, 0, memoryview(bytearray(record.size))) for record in run]
         return
-    buffer = memoryview(bytearray(BLOCK))
-    for start in range(0, first.size, BLOCK):
-        yield [Piece(first, start, buffer[: first.size - start])]
+    for start, block in scratch_blocks(first.size):
+        yield [Piece(first, start, block)]

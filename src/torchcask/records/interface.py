@@ -192,9 +192,7 @@ class Reader(ABC):
     def stream(self, name: str) -> Iterator[memoryview]:
         """A record's blocks, each valid until the next is asked for."""
         record = self.record(name)
-        buffer = memoryview(bytearray(min(BLOCK, record.size)))
-        for start in range(0, record.size, BLOCK):
-            block = buffer[: record.size - start]
+        for start, block in scratch_blocks(record.size):
             self.read_into(Piece(record, start, block))
             yield block
 
@@ -245,6 +243,19 @@ def _runs_by_name(records: Iterable[Record]) -> dict[str, list[Record]]:
 def runs(records: Iterable[Record]) -> Iterator[list[Record]]:
     """The records in order, in groups of at most one block. A larger record is a group alone."""
     return in_batches(records, lambda record: record.size, BLOCK)
+
+
+def scratch_blocks(size: int) -> Iterator[tuple[int, memoryview]]:
+    """The offset of each block of `size` bytes, with memory for it that the next block reuses."""
+    buffer = memoryview(bytearray(min(BLOCK, size)))
+    for start in range(0, size, BLOCK):
+        yield start, buffer[: size - start]
+
+
+def whole_chunks(start: int, size: int) -> range:
+    """The offsets of the chunks that some bytes lie in. The last may pass the record's end."""
+    end = start + size
+    return range(start - start % CHUNK, end + -end % CHUNK)
 
 
 def fingerprint(records: Iterable[Record]) -> str:

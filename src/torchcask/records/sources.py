@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from torchcask.errors import DamagedError, UsageError
 from torchcask.records import platform
-from torchcask.records.interface import BLOCK, FETCH_AGAIN
+from torchcask.records.interface import BLOCK, FETCH_AGAIN, scratch_blocks
 from torchcask.records.locations import Address, absolute, display_name
 
 # This many bytes at the start of a file tell what kind of file it is.
@@ -54,10 +54,8 @@ class Source(ABC):
         """Blocks, each valid until the next is asked for. A remote source reads ahead."""
         if len(wanted) < BLOCK and not self.has(wanted):
             self.keep(range(wanted.start, min(wanted.start + BLOCK, self.size)))
-        buffer = memoryview(bytearray(min(len(wanted), BLOCK)))
-        for start in wanted[::BLOCK]:
-            block = buffer[: wanted.stop - start]
-            self.read_into(start, [block])
+        for start, block in scratch_blocks(len(wanted)):
+            self.read_into(wanted.start + start, [block])
             yield block
 
     def holding(self, ranges: Iterable[range]) -> contextlib.AbstractContextManager[None]:

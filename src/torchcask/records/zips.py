@@ -45,7 +45,7 @@ _BAD_BYTES_ERRORS = (
 
 def check_inflation(inflated: int, size: int) -> None:
     """Refuses a zip of `size` bytes whose members would be out of all proportion to it."""
-    most = limits.MAX_INFLATION_RATIO * size + limits.INFLATION_ALLOWANCE
+    most = limits.most_inflated(size)
     if inflated > most:
         raise LimitError(
             f"{size:,} bytes would inflate to {inflated:,}, past the limit of {most:,}. If you "

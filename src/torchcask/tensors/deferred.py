@@ -47,9 +47,6 @@ class DeferredStorages(Generic[T]):
         self._origins[storage._cdata] = origin
         return storage
 
-    def origin(self, storage: torch.UntypedStorage) -> T | None:
-        return self._origins.get(storage._cdata)
-
     def home(self, storage: torch.UntypedStorage) -> str:
         """The `Home` to encode with."""
         deferred = self._storages.get(storage._cdata)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torchcask.archive.storages import Span, Storages
 from torchcask.archive.store import Store
 from torchcask.errors import UsageError
-from torchcask.records.interface import BLOCK, CHUNK
+from torchcask.records.interface import BLOCK, CHUNK, whole_chunks
 from torchcask.records.memory import allocate
 from torchcask.records.ranges import in_batches, joined
 from torchcask.schema.arguments import ITEM_SIZES
@@ -66,7 +66,7 @@ def _plan_view(storages: Storages, view: View) -> _Pending:
     if not size:
         nothing = torch.UntypedStorage(0, device="cpu")
         return _Pending([], functools.partial(view_of, nothing, replace(view, offset=0)))
-    chunks = _whole_chunks(begin, size)
+    chunks = whole_chunks(begin, size)
     base = chunks.start
     end = min(chunks.stop, storages.size(view.storage))
     runs = _chunk_runs(view) if storages.is_seekable(view.storage) else [chunks]
@@ -131,11 +131,6 @@ def _choose(item: Any, size: int) -> int | range:
     )
 
 
-def _whole_chunks(start: int, size: int) -> range:
-    end = start + size
-    return range(start - start % CHUNK, end + -end % CHUNK)
-
-
 def _chunk_runs(view: View) -> list[range]:
     """The ranges of bytes, in whole chunks, that hold the view's elements."""
     item_size = ITEM_SIZES[view.dtype]
@@ -148,4 +143,4 @@ def _chunk_runs(view: View) -> list[range]:
             reach += (size - 1) * distance
         else:
             starts = {start + number * distance for start in starts for number in range(size)}
-    return joined(_whole_chunks(start, reach) for start in starts)
+    return joined(whole_chunks(start, reach) for start in starts)
