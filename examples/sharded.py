@@ -44,6 +44,9 @@ def train(rank: int, ranks: int, folder: Path) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         for ranks in (2, 3):
-            torch.multiprocessing.spawn(train, (ranks, Path(temporary)), ranks)
+            # These children skip Python's shutdown, in which gloo's threads can abort a process.
+            torch.multiprocessing.start_processes(
+                train, (ranks, Path(temporary)), ranks, start_method="forkserver"
+            )
         whole = torchcask.load_state(Path(temporary, "checkpoint"))
         print(f"step {whole['step']}: {list(whole['model']['weight'].shape)}")

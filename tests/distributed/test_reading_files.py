@@ -10,7 +10,7 @@ from tests.support.processes import python_command
 from tests.support.small import mlp
 
 RANK = """
-    import io, torch, torchcask
+    import io, os, torch, torchcask
     import torch.distributed as dist, torch.distributed.checkpoint as dcp
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, empty
     from torch.distributed.device_mesh import init_device_mesh
@@ -33,8 +33,9 @@ RANK = """
         y = y @ state[f"{layer}.weight"].T + state[f"{layer}.bias"]
         y = y.redistribute(placements=[Replicate()])
     torch.testing.assert_close(y.to_local(), torchcask.load(path)(x))
-    print(file.count)
+    print(file.count, flush=True)
     dist.destroy_process_group()
+    os._exit(0)  # In Python's shutdown, gloo's threads can abort the process.
 """
 
 

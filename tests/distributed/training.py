@@ -125,3 +125,5 @@ def main(job, rank, ranks, folder, dest, options):
 
 if __name__ == "__main__":
     main(**json.loads(sys.argv[1]))
+    sys.stdout.flush()
+    os._exit(0)  # In Python's shutdown, gloo's threads can abort the process.

@@ -298,7 +298,9 @@ def work(rank, model, folder):
     dist.destroy_process_group()
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(work, (torchcask.load(sys.argv[1]), sys.argv[2]), nprocs=2)
+    # These children skip Python's shutdown, in which gloo's threads can abort a process.
+    arguments = (torchcask.load(sys.argv[1]), sys.argv[2])
+    torch.multiprocessing.start_processes(work, arguments, nprocs=2, start_method="forkserver")
 """
 
 
