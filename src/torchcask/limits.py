@@ -30,6 +30,8 @@ MAX_PICKLE_OPERATIONS = 16_000_000
 MAX_PICKLE_OBJECTS = 4_000_000
 # Files of a sharded checkpoint.
 MAX_SHARDS = 200_000
+# Bases in a chain. A load reads each that a weight has changed in.
+MAX_BASES = 128
 # Submodules of a model, a shared one counted each time. Each takes some 2 kB when it is loaded.
 MAX_SUBMODULES = 200_000
 # Classes of a model: modules whose code differs.
@@ -61,7 +63,7 @@ MAX_EXPRESSION_SIZE = 4096
 MAX_INTEGER_BITS = 4096
 # The directory of a zip: some 200,000 members.
 MAX_ZIP_DIRECTORY_BYTES = 16 << 20
-# A compressed zip may inflate to this many times its size, plus the allowance.
+# A zip, or compressed weights, may inflate to this many times their size, plus the allowance.
 MAX_INFLATION_RATIO = 400
 INFLATION_ALLOWANCE = 128 << 20
 

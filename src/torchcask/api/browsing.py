@@ -7,9 +7,10 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from torchcask.archive.bases import with_bases
 from torchcask.archive.store import Store
 from torchcask.errors import UsageError
-from torchcask.records.locations import Location, StorageOptions
+from torchcask.records.locations import Bases, Location, StorageOptions
 from torchcask.schema.contents import AnyProgram
 from torchcask.schema.manifest import Weight, file_record
 
@@ -19,12 +20,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def open(src: Location, *, storage_options: StorageOptions = None) -> Archive:
+def open(src: Location, *, base: Bases = None, storage_options: StorageOptions = None) -> Archive:
     """Opens a file without importing torch, and without reading its weights.
 
     Args:
         src: A path, an fsspec URL or a binary file object, in any layout.
-        storage_options: Passed to the URL's fsspec back end.
+        base: As for `load`. Only reading a tensor that leans on the base needs it.
+        storage_options: As for `load`.
 
     Returns:
         The open file, which a `with` block closes.
@@ -37,7 +39,7 @@ def open(src: Location, *, storage_options: StorageOptions = None) -> Archive:
         >>> with torchcask.open("model.cask") as archive:
         ...     print(archive.metadata, list(archive.tensors), list(archive.files))
     """
-    return Archive.open(src, storage_options)
+    return with_bases(Archive.open(src, storage_options), base, storage_options)
 
 
 class Archive(Store):
@@ -48,6 +50,8 @@ class Archive(Store):
         layout: "cask", "zip", "zip-deflated", "directory", "protobuf" or "sharded".
         encoding: "json" or "protobuf".
         format_version: The version of the format that it was written in.
+        fingerprint: 32 hex digits that tell its weights from any others, however they are stored.
+        needed_base: None, or the `name` and `fingerprint` of the file that it was saved over.
 
     Example:
         >>> with torchcask.open("model.cask") as archive:

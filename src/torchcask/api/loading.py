@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from torchcask.errors import UsageError
-from torchcask.records.locations import Location, StorageOptions
+from torchcask.records.locations import Bases, Location, StorageOptions
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +33,7 @@ def load(
     jit: bool = True,
     allow: Iterable[str] = (),
     expected_opset_version: Mapping[str, int] | None = None,
+    base: Bases = None,
     storage_options: StorageOptions = None,
 ) -> torch.nn.Module:
     """Loads a file's model or programs as a module, and checks every weight.
@@ -51,7 +52,8 @@ def load(
             known to touch only their tensors.
         expected_opset_version: Refuses a file that was saved for other versions of these
             namespaces, unless it is older and has upgraders.
-        storage_options: Passed to the URL's fsspec back end.
+        base: The file that `src` was saved over, or a list of all the bases of its chain.
+        storage_options: Passed to the fsspec back end of each URL.
 
     Returns:
         For a model, the same tree of submodules, in the modes that it was saved in. For exported
@@ -60,6 +62,7 @@ def load(
 
     Raises:
         DamagedError: The file's bytes are not those that were saved.
+        UsageError: It needs a base, and that was not given.
         ForbiddenError: It calls an operator that `allow` does not name.
         CaskError: It cannot be loaded for another reason, which the subclass tells.
 
@@ -67,7 +70,7 @@ def load(
         >>> model = torchcask.load("model.cask", device="cpu")
         >>> y = model(x)
     """
-    with _opening(src, storage_options) as store:
+    with _opening(src, base, storage_options) as store:
         from torchcask.runtime.options import LoadOptions
 
         options = LoadOptions(
@@ -96,6 +99,7 @@ def load_exported(
     device: DeviceLike = None,
     allow: Iterable[str] = (),
     expected_opset_version: Mapping[str, int] | None = None,
+    base: Bases = None,
     storage_options: StorageOptions = None,
 ) -> ExportedProgram: ...
 
@@ -108,6 +112,7 @@ def load_exported(
     device: DeviceLike = None,
     allow: Iterable[str] = (),
     expected_opset_version: Mapping[str, int] | None = None,
+    base: Bases = None,
     storage_options: StorageOptions = None,
 ) -> dict[str, ExportedProgram]: ...
 
@@ -119,6 +124,7 @@ def load_exported(
     device: DeviceLike = None,
     allow: Iterable[str] = (),
     expected_opset_version: Mapping[str, int] | None = None,
+    base: Bases = None,
     storage_options: StorageOptions = None,
 ) -> ExportedProgram | dict[str, ExportedProgram]:
     """Loads a program as an `ExportedProgram`, for torch's own tools.
@@ -131,7 +137,8 @@ def load_exported(
         device: As for `load`.
         allow: As for `load`.
         expected_opset_version: As for `load`.
-        storage_options: Passed to the URL's fsspec back end.
+        base: As for `load`.
+        storage_options: As for `load`.
 
     Returns:
         The program. For a list of names, a dict of programs, which share the tensors that they
@@ -146,7 +153,7 @@ def load_exported(
         >>> steps = torchcask.load_exported("model.cask", ["prefill", "decode"])
         >>> lowered = steps["decode"].run_decompositions()
     """
-    with _opening(src, storage_options) as store:
+    with _opening(src, base, storage_options) as store:
         from torchcask.export.decoding import decode_programs, stored_program
         from torchcask.runtime.options import LoadOptions
 
@@ -175,6 +182,7 @@ def load_state(
     device: DeviceLike = None,
     mmap: bool = False,
     keys: Iterable[Any] | None = None,
+    base: Bases = None,
     storage_options: StorageOptions = None,
 ) -> Any:
     """Loads what `save_state` stored, and checks every byte that it reads. It runs no pickle.
@@ -185,7 +193,8 @@ def load_state(
             stay on the host.
         mmap: Maps the tensors copy-on-write. Nothing may write into the file while they live.
         keys: The top-level entries to load, of a state that is a dict. Only their tensors are read.
-        storage_options: Passed to the URL's fsspec back end.
+        base: As for `load`.
+        storage_options: As for `load`.
 
     Returns:
         The tree, with the types that it was saved with. For a file of programs, their state dict.
@@ -199,7 +208,7 @@ def load_state(
         >>> state = torchcask.load_state("checkpoint.cask", keys=["model"], device="cpu")
         >>> model.load_state_dict(state["model"])
     """
-    with _opening(src, storage_options) as store, store:
+    with _opening(src, base, storage_options) as store, store:
         from torchcask.state import decoding
         from torchcask.tensors.loading import Placement, chosen_device
 
@@ -246,7 +255,7 @@ def deserialize(
         raise UsageError("deserialize takes the two byte strings that serialize returns.")
     file = io.BytesIO(state)
     file.name = "<serialized program>"
-    with _opening(file, None) as store, store:
+    with _opening(file, None, None) as store, store:
         options = LoadOptions(
             device=device, allow=allow, expected_opset_version=expected_opset_version
         )
@@ -256,12 +265,13 @@ def deserialize(
 
 
 @contextlib.contextmanager
-def _opening(src: Location, storage_options: StorageOptions) -> Iterator[Store]:
+def _opening(src: Location, base: Bases, storage_options: StorageOptions) -> Iterator[Store]:
     """The store is closed if the block fails. If it succeeds, what was loaded may keep it."""
     _postpone_full_collection()  # before the imports, which would set it off
+    from torchcask.archive.bases import with_bases
     from torchcask.archive.store import Store
 
-    store = Store.open(src, storage_options)
+    store = with_bases(Store.open(src, storage_options), base, storage_options)
     try:
         with store.reporting():
             yield store

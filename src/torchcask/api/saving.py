@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -14,7 +16,14 @@ from torchcask.archive.writing import Destination, choose_destination, write_con
 from torchcask.codecs import ENCODINGS
 from torchcask.errors import UnsupportedError, UsageError, about
 from torchcask.records.layouts import import_writer
-from torchcask.records.locations import Location, StorageOptions, display_name, fixed_location
+from torchcask.records.locations import (
+    Bases,
+    Location,
+    StorageOptions,
+    display_name,
+    fixed_location,
+    listed_locations,
+)
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -35,6 +44,8 @@ def save(
     dynamic_shapes: Any = None,
     metadata: Mapping[str, Any] | None = None,
     files: Files | None = None,
+    base: Bases = None,
+    compress: bool = False,
     opset_version: Mapping[str, int] | None = None,
     layout: str | None = None,
     encoding: str | None = None,
@@ -61,11 +72,15 @@ def save(
         files: Files to attach, by name. A value is the content, as `bytes` or `str`, or a
             `pathlib.Path` of a file or folder to copy. A loaded module keeps its own unless this
             is given.
+        base: A file to store this one against, or a list of all the files of its chain. Weights
+            that it holds, under any name, are only referred to. A load then needs it too.
+        compress: Compresses the weights without loss. With `base`, a changed weight is stored as
+            its difference, where that is smaller.
         opset_version: The version of each namespace of custom operators, such as `{"mylib": 2}`.
         layout: "cask", "zip", "zip-deflated", "directory" or "protobuf". Left out, it is "zip"
             for the suffix .zip, "protobuf" for .pb, and otherwise "cask".
         encoding: "json" or "protobuf", for all that is not weights or attached files.
-        storage_options: Passed to the URL's fsspec back end.
+        storage_options: Passed to the fsspec back end of each URL.
 
     Raises:
         UnsupportedError: Something cannot be traced, or stored exactly. Nothing has been written.
@@ -75,8 +90,9 @@ def save(
     Example:
         >>> torchcask.save(model, "model.cask", example=(x,), files={"labels.txt": "heron otter"})
     """
-    with about(display_name(dest)):
+    with about(display_name(dest)), contextlib.ExitStack() as stack:
         destination = choose_destination(dest, layout, encoding, storage_options)
+        destination = destination.made_compact(compress, _open_base(base, destination, stack))
         origin = _origin_of(program)
         if example is not None or methods is not None:
             contents = _encode_model(program, example, methods, dynamic_shapes, opset_version)
@@ -99,6 +115,8 @@ def save_state(
     *,
     metadata: Mapping[str, Any] | None = None,
     files: Files | None = None,
+    base: Bases = None,
+    compress: bool = False,
     background: Literal[False] = False,
     layout: str | None = None,
     storage_options: StorageOptions = None,
@@ -112,6 +130,8 @@ def save_state(
     *,
     metadata: Mapping[str, Any] | None = None,
     files: Files | None = None,
+    base: Bases = None,
+    compress: bool = False,
     background: Literal[True],
     layout: str | None = None,
     storage_options: StorageOptions = None,
@@ -124,6 +144,8 @@ def save_state(
     *,
     metadata: Mapping[str, Any] | None = None,
     files: Files | None = None,
+    base: Bases = None,
+    compress: bool = False,
     background: bool = False,
     layout: str | None = None,
     storage_options: StorageOptions = None,
@@ -138,11 +160,13 @@ def save_state(
             unless the whole save succeeds.
         metadata: Any dict that JSON can hold. `open` reads it without torch.
         files: Files to attach, by name, as for `save`.
+        base: As for `save`.
+        compress: As for `save`.
         background: Copies the state and the files, and writes the copy on a thread. Saves to one
             destination land in the order of their calls, and the process waits for them at exit.
         layout: "cask", "zip", "zip-deflated" or "directory". Left out, it is "zip" for the suffix
             .zip, and otherwise "cask".
-        storage_options: Passed to the URL's fsspec back end.
+        storage_options: As for `save`.
 
     Returns:
         With `background`, a future that is done when the file is whole and on the disk. If it fails
@@ -160,12 +184,13 @@ def save_state(
     """
     from torchcask.state.encoding import encode_unnamed, with_names
 
-    with about(display_name(dest)):
+    with about(display_name(dest)), contextlib.ExitStack() as stack:
         destination = choose_destination(dest, layout, None, storage_options)
+        destination = destination.made_compact(compress, _open_base(base, destination, stack))
         contents = with_extras(encode_unnamed(state), metadata, files, dest)
         future = None
         if background:
-            future = _write_in_background(contents, destination)
+            future = _write_in_background(contents, destination, stack)
         else:
             background_saves.wait_for_turn(dest)
             write_contents(with_names(contents), destination)
@@ -174,7 +199,23 @@ def save_state(
     return future
 
 
-def _write_in_background(contents: Contents, dest: Destination) -> Future[None]:
+def _open_base(base: Bases, dest: Destination, stack: contextlib.ExitStack) -> Store | None:
+    """`stack` closes it."""
+    if base is None:
+        return None
+    from torchcask.archive.bases import GivenBases
+
+    for location in listed_locations(base):
+        background_saves.wait_for_turn(location)
+    given = stack.enter_context(GivenBases(base, dest.storage_options))
+    given.refuse_overwriting(dest.location)
+    return given.newest()
+
+
+def _write_in_background(
+    contents: Contents, dest: Destination, stack: contextlib.ExitStack
+) -> Future[None]:
+    """The save takes over what `stack` would close."""
     from torchcask.state.encoding import with_names
     from torchcask.tensors.snapshots import Snapshot
 
@@ -185,12 +226,15 @@ def _write_in_background(contents: Contents, dest: Destination) -> Future[None]:
     )
     import_writer(dest.location, dest.layout)
     ENCODINGS[dest.encoding].codec()
+    if dest.is_compact:
+        importlib.import_module("torchcask.archive.compact.writing")
     background_saves.wait_for_room()
     snapshot = Snapshot(contents)
+    bases = stack.pop_all()
 
     def write() -> None:
         try:
-            with about(name):
+            with bases, about(name):
                 write_contents(with_names(snapshot.contents), fixed)
         finally:
             snapshot.release()

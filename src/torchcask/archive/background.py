@@ -71,9 +71,9 @@ _saves = _Saves()
 
 def _target_of(dest: Location) -> Hashable:
     """The same for all spellings of one destination."""
-    target = resolve(dest, "write")
-    if not isinstance(target, str):
-        return id(target)
+    if not isinstance(dest, str | bytes | os.PathLike):
+        return id(dest)
+    target = str(resolve(dest, "write"))
     return target if is_url(target) else os.path.realpath(target)
 
 

@@ -12,8 +12,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from torchcask.archive.store import Store
 from torchcask.archive.writing import Destination, write_contents
 from torchcask.codecs import json
@@ -22,8 +20,8 @@ from torchcask.records.crew import run_all
 from torchcask.records.folders import Folder
 from torchcask.records.listing import LISTING
 from torchcask.records.locations import SHARDS_INDEX
-from torchcask.schema.contents import Contents
-from torchcask.schema.manifest import SHARDS, Extension, extension_record
+from torchcask.schema.contents import Contents, with_table
+from torchcask.schema.manifest import SHARDS
 from torchcask.schema.shards import SHARD_NAME, Shard, Shards, TiledStorage, Tiling, verify_shards
 
 # So many files are removed at once.
@@ -63,10 +61,10 @@ def _listed_shards(folder: Folder) -> set[str] | None:
     raise AccessError(f"its {SHARDS_INDEX} is no checkpoint's index. Move it, or save elsewhere.")
 
 
-def write_shard(folder: Folder, rank: int, contents: Contents) -> Shard:
+def write_shard(folder: Folder, rank: int, contents: Contents, compress: bool) -> Shard:
     name = f"shard-{rank:05}-{os.urandom(8).hex()}.cask"
     folder.make()
-    dest = Destination(folder.path(name), storage_options=folder.options)
+    dest = Destination(folder.path(name), storage_options=folder.options, compress=compress)
     return Shard(name, write_contents(contents, dest))
 
 
@@ -78,18 +76,9 @@ def as_index(contents: Contents, shards: Sequence[Shard], tiled: Mapping[int, Ti
         for row, each in sorted(tiled.items())
     )
     table = Shards(tuple(shards), tuple(tilings), rows)
-    data = json.encode(table, "the table of shards")
-    manifest = replace(
-        contents.manifest,
-        storages=tuple(
-            replace(storage, kept=SHARDS) if row in tiled else storage
-            for row, storage in enumerate(contents.manifest.storages)
-        ),
-        extensions=(Extension(SHARDS, required=True, sizes=(len(data),)),),
-    )
-    verify_shards(table, manifest)
-    payloads = {**contents.payloads, extension_record(0, 0): lambda: [data]}
-    return replace(contents, manifest=manifest, payloads=payloads)
+    index = with_table(contents, SHARDS, tiled, json.encode(table, "the table of shards"))
+    verify_shards(table, index.manifest)
+    return index
 
 
 def commit(folder: Folder, index: Contents, shards: Sequence[Shard], earlier: set[str]) -> None:

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
-from torchcask.codecs import ENCODINGS
+from torchcask.codecs import ENCODINGS, json
 from torchcask.errors import InvalidError
 from torchcask.kinds import KINDS
 from torchcask.records.interface import Reader
 from torchcask.schema import contents as c
-from torchcask.schema.manifest import Manifest
+from torchcask.schema.manifest import Manifest, extension_record
 from torchcask.schema.manifest_verifier import refuse_required_extensions, verify_manifest
 
 if TYPE_CHECKING:
@@ -27,6 +27,12 @@ class _Requirements(Struct):
     """The part of a manifest that no extension may change. Other fields are passed over."""
 
     extensions: tuple[_Requirement, ...] = ()
+
+
+def read_table(reader: Reader, manifest: Manifest, cls: type[T]) -> T:
+    """The record of the required extension, which its caller must verify."""
+    record = extension_record(len(manifest.extensions) - 1, 0)
+    return json.decode(reader.read_metadata(record), cls, f"record {record!r}")
 
 
 class Decoder:

@@ -58,8 +58,8 @@ def select_program(contents: Contents, name: str) -> Contents:
 
 def warn_of_extensions(manifest: m.Manifest) -> None:
     """A changed file goes without them: what we cannot read might no longer be true of it."""
-    if manifest.extensions:
-        names = listed(extension.name for extension in manifest.extensions)
+    if manifest.optional_extensions:
+        names = listed(extension.name for extension in manifest.optional_extensions)
         message = f"the extension {names} is left out: it may describe the file as it was."
         warnings.warn(message, CaskWarning, stacklevel=4)
 

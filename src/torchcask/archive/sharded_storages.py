@@ -9,8 +9,8 @@ from torchcask.archive.shards import ShardFile, ShardSet, StoredTile
 from torchcask.archive.storages import Span, Storages
 from torchcask.archive.tiles import TileLayout
 from torchcask.records.bulk import warn_of_not_mapping
-from torchcask.records.crew import Crew, Task, run_all
-from torchcask.records.interface import BLOCK, CHUNK, Reader, scratch_blocks, whole_chunks
+from torchcask.records.crew import Crew, Task
+from torchcask.records.interface import BLOCK, CHUNK, Progress, Reader, fingerprint, whole_chunks
 from torchcask.records.memory import allocate_many
 from torchcask.records.ranges import in_batches
 from torchcask.schema.manifest import Manifest
@@ -45,9 +45,8 @@ class ShardedStorages(Storages):
     """
 
     def __init__(self, index: Reader, manifest: Manifest) -> None:
-        super().__init__(index)
+        super().__init__(index, manifest)
         self.shards = ShardSet(index, manifest)
-        self._manifest = manifest
 
     @contextlib.contextmanager
     def loading(self, storages: Iterable[int], mapped: bool) -> Iterator[dict[int, memoryview]]:
@@ -58,32 +57,37 @@ class ShardedStorages(Storages):
         buffers = dict(zip(tiled, allocate_many([self.size(row) for row in tiled]), strict=True))
         if mapped:
             warn_of_not_mapping(map(len, buffers.values()))
-        tasks = self._tasks([Span(row, 0, buffer) for row, buffer in buffers.items()])
+        tasks = self._tile_tasks([Span(row, 0, buffer) for row, buffer in buffers.items()])
         own = [row for row in rows if row not in buffers]
         with super().loading(own, mapped=False) as in_index, Crew(tasks, self.concurrency):
             yield in_index | buffers
 
-    def fill(self, spans: Iterable[Span]) -> None:
+    def tasks(self, spans: Iterable[Span]) -> list[Task]:
         wanted = list(spans)
-        super().fill(span for span in wanted if span.storage not in self.shards)
-        tiled = [span for span in wanted if span.storage in self.shards]
-        run_all(self._tasks(tiled), self.concurrency)
+        own = super().tasks(span for span in wanted if span.storage not in self.shards)
+        return own + self._tile_tasks([span for span in wanted if span.storage in self.shards])
 
     def fill_next(self, span: Span) -> None:
         self.fill([span])
 
-    def stream(self, storage: int) -> Iterator[memoryview]:
-        for start, block in scratch_blocks(self.size(storage)):
-            self.fill([Span(storage, start, block)])
-            yield block
-
-    def size(self, storage: int) -> int:
-        return self._manifest.storages[storage].size
-
     def is_seekable(self, storage: int) -> bool:
         return storage in self.shards or super().is_seekable(storage)
 
-    def _tasks(self, spans: Sequence[Span]) -> list[Task]:
+    def digest(self, storage: int) -> str:
+        """It has to read the storage."""
+        return self.computed_digest(storage)
+
+    def fingerprint(self) -> str:
+        """The index's own, which covers those of the shards."""
+        return fingerprint(self._reader.records.values())
+
+    def open_all(self) -> list[Reader]:
+        return [self._reader, *(file.reader for file in self.shards.open_all())]
+
+    def verify(self, progress: Progress) -> None:
+        self.shards.verify(progress)
+
+    def _tile_tasks(self, spans: Sequence[Span]) -> list[Task]:
         """Each reads about a block of one shard, so that neighbours there come together."""
         by_file: dict[ShardFile, list[_Step]] = {}
         for span in spans:

@@ -7,14 +7,11 @@ import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from torchcask import limits
-from torchcask.archive.decoding import Decoder
+from torchcask.archive.decoding import Decoder, read_table
+from torchcask.archive.keeping import storages_in
 from torchcask.archive.reporting import reporting
-from torchcask.archive.storages import Storages
 from torchcask.archive.tiles import TileLayout
-from torchcask.codecs import json
 from torchcask.errors import DamagedError, InvalidError, NotFoundError, about
 from torchcask.records.bulk import verify_records
 from torchcask.records.crew import run_all
@@ -22,15 +19,16 @@ from torchcask.records.interface import Progress, Reader, fingerprint
 from torchcask.records.layouts import open_beside, read_source
 from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.schema.manifest import (
-    RAW,
+    COMPACT,
     SHARDS,
     Manifest,
     View,
     contiguous_stride,
-    extension_record,
 )
 from torchcask.schema.shards import Shard, Shards, Tile, Tiling, verify_shards
-from torchcask.schema.verifier import require
+
+# So many times over may the tiles in a shard use its compressed bytes.
+_COMPACT_REUSE = 4
 
 
 class ShardFile:
@@ -39,12 +37,12 @@ class ShardFile:
     def __init__(self, name: str, reader: Reader) -> None:
         self.name = name
         self.reader = reader
-        self.storages = Storages(reader)
         decoder = Decoder(reader, "json")
         self.manifest = decoder.manifest()
         decoder.verify_sizes(self.manifest)
-        if self.manifest.is_sharded:
+        if self.manifest.keeping == SHARDS:
             raise InvalidError("it is a shard, and has shards of its own")
+        self.storages = storages_in(reader, self.manifest)
 
     def reporting(self) -> contextlib.AbstractContextManager[None]:
         return reporting(self.name, self.manifest)
@@ -76,7 +74,8 @@ class ShardSet:
     def __init__(self, index: Reader, manifest: Manifest) -> None:
         self._index = index
         self._manifest = manifest
-        self.table = _read_table(index, manifest)
+        self.table = read_table(index, manifest, Shards)
+        verify_shards(self.table, manifest)
         self._tiled = {tiled.storage: tiled for tiled in self.table.storages}
         self._files: dict[int, ShardFile] = {}
         self._layouts: dict[tuple[int, int], list[TileLayout]] = {}  # by tiling and item size
@@ -127,6 +126,7 @@ class ShardSet:
         for file in self.open_all():
             with file.reporting():
                 verify_records(file.reader, progress)
+                file.storages.verify(progress)
         for storage in self._tiled:
             for number in range(len(self.tiling(storage).tiles)):
                 self.tile(storage, number)
@@ -161,23 +161,10 @@ class ShardSet:
 
 def check_reuse(tile_bytes: int, shard: Manifest) -> None:
     """Tied tensors use a shard's bytes several times, and a load copies them each time."""
-    most = limits.most_inflated(sum(shard.payload_sizes().values()))
+    # A compressed storage has been inflated once already.
+    compact = sum(storage.size for storage in shard.storages if storage.kept == COMPACT)
+    most = limits.most_inflated(sum(shard.payload_sizes().values())) + _COMPACT_REUSE * compact
     limits.check_limit("the size of the tiles in a shard", tile_bytes, most)
-
-
-def joined_manifest(manifest: Manifest) -> Manifest:
-    """The manifest of one file that holds the whole checkpoint."""
-    storages = tuple(replace(storage, kept=RAW) for storage in manifest.storages)
-    return replace(manifest, storages=storages, extensions=manifest.extensions[:-1])
-
-
-def _read_table(index: Reader, manifest: Manifest) -> Shards:
-    # As the last, it can be dropped without renumbering the records of the others.
-    require(manifest.extensions[-1].name == SHARDS, "its shards are not its last extension")
-    record = extension_record(len(manifest.extensions) - 1, 0)
-    table = json.decode(index.read_metadata(record), Shards, f"record {record!r}")
-    verify_shards(table, manifest)
-    return table
 
 
 def _expected(reader: Reader, shard: Shard) -> Reader:

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from torchcask.archive.decoding import Decoder
+from torchcask.archive.keeping import storages_in
 from torchcask.archive.reporting import reporting
 from torchcask.archive.storages import Storages
 from torchcask.codecs import ENCODINGS, encoding_of
@@ -16,12 +17,20 @@ from torchcask.records.interface import Progress, Reader
 from torchcask.records.kept import KeptReader
 from torchcask.records.layouts import open_reader
 from torchcask.records.locations import Location, StorageOptions, display_name
-from torchcask.schema.contents import AnyDetails, AnyProgram, Blocks, Contents, details_section
-from torchcask.schema.manifest import Entry, file_record, storage_record
+from torchcask.schema.contents import (
+    AnyDetails,
+    AnyProgram,
+    Blocks,
+    Contents,
+    details_section,
+    without_table,
+)
+from torchcask.schema.manifest import RAW, SHARDS, Entry, file_record, storage_record
 
 if TYPE_CHECKING:
-    from torchcask.archive.sharded_storages import ShardedStorages
+    from torchcask.archive.compact.storages import CompactStorages
     from torchcask.archive.shards import ShardSet
+    from torchcask.schema.compact import Base
     from torchcask.schema.state import State
 
 S = TypeVar("S", bound="Store")
@@ -40,18 +49,15 @@ class Store:
         self.format_version = reader.version
         self.converted_from: str | None = None  # the format of the file that this one stands for
         self._programs: dict[str, AnyProgram] = {}
-        self._sharded: ShardedStorages | None = None
+        self.shards: ShardSet | None = None
+        self.closing = contextlib.ExitStack()  # of its bases, if they are its own
         try:
             with about(name):
                 self.encoding = encoding_of(reader)
                 self.manifest = self._decoder().manifest()
             with self.reporting():
                 self._decoder().verify_sizes(self.manifest)
-                if self.manifest.is_sharded:
-                    from torchcask.archive import sharded_storages
-
-                    self._sharded = sharded_storages.ShardedStorages(reader, self.manifest)
-                    self.layout = "sharded"
+                self.storages = self._open_storages()
         except BaseException:
             reader.close()
             raise
@@ -74,13 +80,29 @@ class Store:
         """An error from the block names this file, and the weight or attached file at fault."""
         return reporting(self.name, self.manifest)
 
-    @property
-    def storages(self) -> Storages:
-        return self._sharded or Storages(self.reader)
+    def _open_storages(self) -> Storages:
+        if self.manifest.keeping != SHARDS:
+            return storages_in(self.reader, self.manifest)
+        from torchcask.archive.sharded_storages import ShardedStorages
+
+        storages = ShardedStorages(self.reader, self.manifest)
+        self.shards = storages.shards
+        self.layout = "sharded"
+        return storages
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of its weights. A file that was saved over this one names it by that."""
+        return self.storages.fingerprint()
 
     @property
-    def shards(self) -> "ShardSet | None":
-        return self._sharded.shards if self._sharded else None
+    def needed_base(self) -> "Base | None":
+        return self.storages.needed_base
+
+    def use_base(self, base: "Store") -> None:
+        """`base` is the one that it needs, with its own base."""
+        with self.reporting():
+            cast("CompactStorages", self.storages).use_base(base)
 
     def first_program(self) -> str:
         """Its name."""
@@ -129,10 +151,9 @@ class Store:
             yield from self.storages.stream(storage)
 
     def stored_bytes(self) -> int:
-        """The size of all records, with those in any shards. It finds a shard that is missing."""
+        """The size of all records, with those in any shards. It finds a missing shard or base."""
         with self.reporting():
-            files = self.shards.open_all() if self.shards else ()
-        readers = [self.reader, *(file.reader for file in files)]
+            readers = self.storages.open_all()
         return sum(record.size for reader in readers for record in reader.records.values())
 
     def verify(self, progress: Progress | None = None) -> None:
@@ -146,27 +167,22 @@ class Store:
         """
         with self.reporting():
             verify_records(self.reader, progress or (lambda _: None))
-            if self.shards:
-                self.shards.verify(progress or (lambda _: None))
+            self.storages.verify(progress or (lambda _: None))
         for name in self._rows:
             self.details(name)
         self.state()
 
     def contents(self) -> Contents:
-        """Everything, ready to be written again. A sharded checkpoint becomes one file's."""
-        manifest = self.manifest
+        """Everything, ready to be written again. Its storages are raw, however they are kept."""
+        with self.reporting():
+            self.storages.open_all()
+        manifest = without_table(self.manifest)
         payloads: dict[str, Blocks] = {
             record: functools.partial(self.stream, record) for record in manifest.payload_sizes()
         }
-        if self.shards:
-            from torchcask.archive.shards import joined_manifest
-
-            with self.reporting():
-                self.shards.open_all()
-            manifest = joined_manifest(manifest)
-            for tiled in self.shards.table.storages:
-                blocks = functools.partial(self.stream_storage, tiled.storage)
-                payloads[storage_record(tiled.storage)] = blocks
+        for row, storage in enumerate(self.manifest.storages):
+            if storage.kept != RAW:
+                payloads[storage_record(row)] = functools.partial(self.stream_storage, row)
         return Contents(
             manifest=manifest,
             payloads=payloads,
@@ -192,10 +208,13 @@ class Store:
                 room -= file.size
         with self.reporting():
             self.reader = KeptReader(self.reader, copied, left)
+        self.storages = Storages(self.reader, self.manifest)
+        self.closing.close()
 
     def close(self) -> None:
         """Lets go of the file. Tensors that were read from it stay valid."""
         self.reader.close()
+        self.closing.close()
 
     def __enter__(self: S) -> S:
         return self

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from torchcask.archive.bases import with_bases
 from torchcask.archive.store import Store
 from torchcask.cli.streams import OutputError, guard_streams
 from torchcask.cli.terminal import complain, note, progress_bar, say
@@ -32,6 +33,10 @@ File = Annotated[str, typer.Argument(metavar="FILE", show_default=False)]
 Storage = Annotated[
     list[str] | None,
     typer.Option("--storage-option", metavar="KEY=VALUE", help="For a URL's fsspec back end."),
+]
+Base = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE", help="The file that it is stored against. Repeat it for a chain."),
 ]
 Imports = Annotated[
     list[str] | None,
@@ -152,6 +157,7 @@ def verify(
     load: Annotated[bool, typer.Option("--load", help="Also build the module or state.")] = False,
     jit: Jit = True,
     device: Annotated[str | None, typer.Option(help="For --load, such as cpu.")] = None,
+    base: Base = None,
     imports: Imports = None,
     allow: Allow = None,
     storage: Storage = None,
@@ -164,7 +170,8 @@ def verify(
     _import(imports)
     for file in files:
         try:
-            with Store.open(file, options) as store, progress_bar(store.name) as start:
+            store = with_bases(Store.open(file, options), base, options)
+            with store, progress_bar(store.name) as start:
                 store.verify(start(store.stored_bytes()))
                 if load:
                     from torchcask.cli.run import load_once
@@ -181,6 +188,7 @@ def verify(
 def diff(
     old: Annotated[str, typer.Argument(metavar="A", show_default=False)],
     new: Annotated[str, typer.Argument(metavar="B", show_default=False)],
+    base: Base = None,
     trust: Trust = False,
     imports: Imports = None,
     storage: Storage = None,
@@ -199,6 +207,8 @@ def diff(
             _open_any(new, trust, options) as after,
             progress_bar("comparing") as start,
         ):
+            for store in before, after:
+                with_bases(store, base, options)
             total = sum(before.manifest.nbytes(each.tensor) for each in before.manifest.weights)
             lines = list(differences(before, after, start(total)))
     except CaskError as error:
@@ -226,6 +236,19 @@ def convert(
             metavar="NAME", help="The one program to keep, or the method to export or check."
         ),
     ] = None,
+    compress: Annotated[
+        bool, typer.Option("--compress", help="Compress the weights without loss.")
+    ] = False,
+    base: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE",
+            help="The file to store DEST against, and that SRC may need. Repeat it for a chain.",
+        ),
+    ] = None,
+    whole: Annotated[
+        bool, typer.Option("--whole", help="Use --base only to read SRC: DEST will need none.")
+    ] = False,
     check: Annotated[
         bool, typer.Option("--check", help="Run SRC and the result, and keep it if they agree.")
     ] = False,
@@ -253,6 +276,9 @@ def convert(
             layout=layout,
             encoding=encoding,
             program=program,
+            compress=compress,
+            base=base,
+            whole=whole,
             check=check,
             example=example,
             trust=trust,
@@ -298,13 +324,15 @@ def run(
     ] = None,
     device: Annotated[str | None, typer.Option(help="Such as cpu or cuda.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For random inputs.")] = 0,
+    base: Base = None,
     jit: Jit = True,
     imports: Imports = None,
     allow: Allow = None,
     storage: Storage = None,
 ) -> None:
     """Call a program, and print its outputs and the time."""
-    with Store.open(file, _options(storage)) as store:
+    storage_options = _options(storage)
+    with with_bases(Store.open(file, storage_options), base, storage_options) as store:
         from torchcask.cli.run import RunOptions, run_program
 
         _import(imports)

@@ -24,6 +24,7 @@ def summary_lines(summary: Facts, all_weights: bool) -> Iterator[str]:
         yield "  saved by torchcask {torchcask_version} with torch {torch_version}".format(
             **summary
         )
+        yield "  fingerprint {fingerprint}".format(**summary)
     for name, program in summary["programs"].items():
         yield ""
         yield f"program {name} ({KINDS[program['kind']].title}, {program['nodes']:,} nodes)"
@@ -43,7 +44,7 @@ def summary_lines(summary: Facts, all_weights: bool) -> Iterator[str]:
     for title in ("shards", "files", "extensions"):
         sizes = [(name, byte_size(size)) for name, size in summary[title].items()]
         yield from _section(title, sizes, right=[1])
-    yield from _section("a load needs", _need_rows(summary["needs"]))
+    yield from _section("a load needs", _need_rows(summary["needs"], summary["base"]))
     metadata = [
         (shortened(key), shortened(json.dumps(value, ensure_ascii=False)))
         for key, value in summary["metadata"].items()
@@ -60,8 +61,10 @@ def _section(title: str, rows: Sequence[Sequence[str]], right: Sequence[int] = (
         yield f"  ... and {len(rows) - _MOST_ROWS:,} more, which --json lists"
 
 
-def _need_rows(needs: Facts) -> list[tuple[str, str]]:
+def _need_rows(needs: Facts, base: Facts | None) -> list[tuple[str, str]]:
+    bases = ["{name}, with the fingerprint {fingerprint}".format(**base)] if base else []
     rows = [
+        ("base=", bases, ""),
         ("packages", needs["packages"], ""),
         ("operators from", needs["operator_namespaces"], " (import what defines them)"),
         ("optional", needs["optional_packages"], " (stand-ins replace its classes)"),
@@ -110,6 +113,11 @@ def _weight_lines(summary: Facts, all_weights: bool) -> Iterator[str]:
     title = "tensors" if summary["state"] else "weights"
     heading = f"{title}: {len(weights):,}, {byte_size(summary['weight_bytes'])}"
     yield f"{heading} {_dtypes_and_devices(weights)}" if weights else heading
+    on_meta = sum(weight["stored_bytes"] for weight in weights if weight["device"] == "meta")
+    real = summary["weight_bytes"] - on_meta
+    stored = summary["weight_bytes_in_file"]
+    if stored < real:
+        yield f"  stored in {byte_size(stored)}, {stored / real:.1%} of their size"
     if all_weights or len(weights) <= _MOST_MODULES:
         rows = list(map(_weight_row, weights))
     else:

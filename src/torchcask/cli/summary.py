@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import asdict
 
 from torchcask.archive.store import Store
 from torchcask.cli.packages import packages_named_in
@@ -10,9 +12,12 @@ from torchcask.codecs import ENCODINGS
 from torchcask.kinds import Description
 from torchcask.limits import limited_text
 from torchcask.operators.policy import TORCH_NAMESPACES, is_listed
-from torchcask.schema.manifest import Manifest
+from torchcask.schema.manifest import SHARDS, Manifest, storage_record
 from torchcask.schema.state import Reference, State
 from torchcask.state.spelling import children, spell_value
+
+if TYPE_CHECKING:
+    from torchcask.archive.shards import ShardFile
 
 
 def summarize(store: Store) -> dict[str, Any]:
@@ -33,6 +38,9 @@ def summarize(store: Store) -> dict[str, Any]:
         "programs": {name: program_summary(store, name, described[name]) for name in described},
         "state": None if state is None else _state_summary(state),
         "weight_bytes": sum(storage.size for storage in manifest.storages),
+        "weight_bytes_in_file": _weight_bytes_in_file(store),
+        "fingerprint": None if store.converted_from else store.fingerprint,
+        "base": store.needed_base and asdict(store.needed_base),
         "weights": describe_weights(manifest),
         "files": {file.name: file.size for file in largest_first},
         "extensions": {each.name: sum(each.sizes) for each in manifest.optional_extensions},
@@ -45,7 +53,21 @@ def _shard_sizes(store: Store) -> dict[str, int]:
     if not store.shards:
         return {}
     files = zip(store.shards.table.shards, store.shards.open_all(), strict=True)
-    return {shard.name: sum(file.manifest.payload_sizes().values()) for shard, file in files}
+    return {
+        shard.name: sum(record.size for record in file.reader.records.values())
+        for shard, file in files
+    }
+
+
+def _weight_bytes_in_file(store: Store) -> int:
+    """After compression, with those in any shards and without those in a base."""
+    files: list[Store | ShardFile] = [store, *(store.shards.open_all() if store.shards else ())]
+    return sum(
+        file.reader.records[storage_record(row)].size
+        for file in files
+        for row, storage in enumerate(file.manifest.storages)
+        if storage.device != "meta" and storage.kept != SHARDS
+    )
 
 
 def describe(store: Store, name: str) -> Description:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from torchcask.archive.background import wait_for_turn
+from torchcask.archive.bases import GivenBases
 from torchcask.archive.selecting import select_program
 from torchcask.archive.store import Store
 from torchcask.archive.unwritten import store_of
@@ -13,7 +14,15 @@ from torchcask.archive.writing import Destination, choose_destination, write_con
 from torchcask.conversion.sources import Request, SourceFile, open_source_file
 from torchcask.errors import UsageError, about
 from torchcask.records.interface import Progress
-from torchcask.records.locations import Location, StorageOptions, display_name, is_url, resolve
+from torchcask.records.locations import (
+    Bases,
+    Location,
+    StorageOptions,
+    display_name,
+    is_url,
+    listed_locations,
+    resolve,
+)
 from torchcask.records.suffixes import check_suffix, suffix_of
 
 if TYPE_CHECKING:
@@ -33,6 +42,9 @@ def convert(
     layout: str | None = None,
     encoding: str | None = None,
     program: str | None = None,
+    compress: bool = False,
+    base: Bases = None,
+    whole: bool = False,
     check: bool = False,
     example: Any = None,
     trust: bool = False,
@@ -55,6 +67,11 @@ def convert(
         encoding: "json" or "protobuf", for our own layouts.
         program: Keeps only the program of this name, and its weights. A `.pt2` holds only one.
             Of a model or of TorchScript, it names the method to export or to check.
+        compress: Compresses the weights of `dest`, as for `save`. Left out, they are not, even if
+            those of `src` are.
+        base: The base that `src` needs, if it needs one, and the one to store `dest` against. A
+            chain is a list of all its files.
+        whole: Uses `base` only to read `src`, so that `dest` needs none. Another format never does.
         check: Loads the result, runs it and `src` on the same inputs, and keeps it only if they
             agree. TorchScript is loaded both with and without the JIT.
         example: The inputs for `check`, and for exporting to a `.pt2`: a tuple of positional
@@ -65,7 +82,7 @@ def convert(
             `.pt2`, torch's own loader must read it, and that needs trust too.
         force: Replaces `dest` if it exists.
         allow: As for `load`. Checking, or making a `.pt2`, loads the program.
-        storage_options: Passed to the fsspec back end of either URL.
+        storage_options: Passed to the fsspec back end of each URL.
         progress: Called with the number of bytes to write. It returns a function that is called
             with the size of each further block.
         report: Called with a line of text for each comparison of `check`.
@@ -91,8 +108,12 @@ def convert(
         if example is not None and not check and destination.layout != "pt2":
             raise UsageError("inputs are for --check, or for making a .pt2. Add --check.")
     with contextlib.ExitStack() as stack:
+        for location in listed_locations(base):
+            wait_for_turn(location)
+        bases = stack.enter_context(GivenBases(base, storage_options))
         with about(display_name(src)):
             source = open_source_file(src, trust, storage_options, stack)
+            bases.link(source.store)
             is_default = layout is None and encoding is None
             if is_default and source.store.manifest.state and suffix_of(dest) in _TORCH_SUFFIXES:
                 destination = destination._replace(layout="torch")
@@ -104,12 +125,19 @@ def convert(
                 checker = Checker(source, request, example, report or (lambda _: None))
             store = _to_write(source, destination.layout == "pt2", request, example, checker)
         with about(display_name(dest)):
+            bases.refuse_overwriting(dest)
             if destination.layout in _FOREIGN_LAYOUTS:
+                if compress:
+                    raise UsageError(
+                        f"{destination.layout} is never compressed. Leave out --compress, or "
+                        "convert to a cask."
+                    )
                 from torchcask.conversion.outgoing import write_foreign
 
                 check_file = checker.check_pt2 if checker else None
                 write_foreign(store, destination, request, progress, check_file)
             else:
+                destination = destination.made_compact(compress, None if whole else bases.newest())
                 contents = store.contents()
                 if checker:
                     contents = checker.checked(contents, destination, stack)

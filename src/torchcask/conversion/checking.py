@@ -92,8 +92,10 @@ class Checker:
         """Writes a temporary file of the layout, checks it, and returns what it holds."""
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         path = os.path.join(folder, "result")
-        write_contents(contents, Destination(path, dest.layout, dest.encoding))
+        write_contents(contents, dest._replace(location=path))
         store = stack.enter_context(Store.open(path))
+        if dest.base and store.needed_base:
+            store.use_base(dest.base)
         store.name = display_name(dest.location)
         # The result comes first, so that the policy refuses an operator before the source runs it.
         module = self._load(store, jit=True)

@@ -21,7 +21,7 @@ def write_foreign(
     check: Callable[[str], None] | None,
 ) -> None:
     """`check` is given the path of a `.pt2` before that is kept."""
-    # A missing shard is found before the first byte.
+    # A missing shard or base is found before the first byte.
     total = store.stored_bytes()
     with open_sink(dest.location, dest.storage_options) as sink:
         sink.progress = progress and progress(total)

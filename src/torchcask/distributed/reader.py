@@ -13,12 +13,13 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
+from torchcask.archive.bases import GivenBases
 from torchcask.archive.store import Store
 from torchcask.distributed.entries import entries_of
 from torchcask.distributed.parts import TensorParts
 from torchcask.errors import AccessError, about
 from torchcask.records.interface import fingerprint
-from torchcask.records.locations import Location, StorageOptions, fixed_location
+from torchcask.records.locations import Bases, Location, StorageOptions, fixed_location
 from torchcask.schema.state import TensorLeaf
 from torchcask.state.decoding import load_values
 from torchcask.tensors.loading import Placement
@@ -39,7 +40,8 @@ class Reader(StorageReader):
             binary file object.
         prefix: Goes before each name. "model." fits a file of weights to the state
             `{"model": model.state_dict()}`.
-        storage_options: Passed to the URL's fsspec back end.
+        base: As for `torchcask.load`.
+        storage_options: As for `torchcask.load`.
 
     Raises:
         CaskError: `src` cannot be opened, for the reason that the subclass tells. In a load, torch
@@ -51,20 +53,31 @@ class Reader(StorageReader):
     """
 
     def __init__(
-        self, src: Location, *, prefix: str = "", storage_options: StorageOptions = None
+        self,
+        src: Location,
+        *,
+        prefix: str = "",
+        base: Bases = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         self._prefix = prefix
         self._options = storage_options
+        self._bases = GivenBases(base, storage_options)
         self._open(src)
 
     def _open(self, src: Location) -> None:
         """A wrong name is told at once. Each load opens it again, to see the latest save."""
-        self._store = Store.open(src, self._options)
+        self._store = self._linked(src)
         self._src = fixed_location(src) if isinstance(src, str | os.PathLike) else None
+
+    def _linked(self, src: Location) -> Store:
+        store = Store.open(src, self._options)
+        self._bases.link(store)
+        return store
 
     def _read_entries(self) -> None:
         if self._src is not None:
-            self._store = Store.open(self._src, self._options)
+            self._store = self._linked(self._src)
         self._state = self._store.state()
         with self._store.reporting():
             entries = entries_of(self._store, self._state)
@@ -96,8 +109,10 @@ class Reader(StorageReader):
         """Every rank reads alike."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        """A missing or foreign shard stops every rank here, before any has changed its state."""
+        """A missing base or shard stops every rank here, before any has changed its state."""
         with self._store.reporting():
+            if self._store.needed_base:
+                self._store.storages.open_all()
             self._tensors.open_shards(_of_type(plan, LoadItemType.TENSOR))
         # Ranks may each load a program of their own, from one path on their own disks.
         name = self._store.name if self._src and self._state else None

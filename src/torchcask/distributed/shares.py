@@ -39,7 +39,9 @@ class Share(NamedTuple):
     elsewhere: list[str]
 
 
-def write_share(folder: Folder, rank: int, plan: SavePlan, planner: SavePlanner) -> Share:
+def write_share(
+    folder: Folder, rank: int, plan: SavePlan, planner: SavePlanner, compress: bool
+) -> Share:
     values: dict[str, object] = {}
     tensors: dict[str, torch.Tensor] = {}
     tiles: list[WrittenTile] = []
@@ -70,7 +72,7 @@ def write_share(folder: Folder, rank: int, plan: SavePlan, planner: SavePlanner)
     if tensors:
         contents = encode_state(tensors)
         check_reuse(sum(tensor.nbytes for tensor in tensors.values()), contents.manifest)
-        shard = write_shard(folder, rank, contents)
+        shard = write_shard(folder, rank, contents, compress)
     return Share(shard, tiles, encoded_values, encoded_outline, _held_elsewhere(planner))
 
 

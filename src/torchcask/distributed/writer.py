@@ -30,6 +30,7 @@ class Writer(StorageWriter):
             a time.
         metadata: Any dict that JSON can hold. The coordinator's is stored.
         files: Files to attach, by name, as for `torchcask.save`. The coordinator's are stored.
+        compress: Compresses each rank's tensors without loss.
         storage_options: Passed to the URL's fsspec back end.
 
     Raises:
@@ -47,11 +48,13 @@ class Writer(StorageWriter):
         *,
         metadata: Mapping[str, Any] | None = None,
         files: Files | None = None,
+        compress: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         # torch may pickle a writer for another process, so it holds only plain values.
         self._metadata = None if metadata is None else checked_metadata(metadata)
         self._files = files
+        self._compress = compress
         self._options = storage_options
         self._rank = 0
         self._earlier_shards: set[str] = set()
@@ -94,7 +97,7 @@ class Writer(StorageWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         """The one result stands for all of the rank's items."""
         with about(self._name):
-            share = write_share(self._folder(), self._rank, plan, planner)
+            share = write_share(self._folder(), self._rank, plan, planner, self._compress)
         done: Future[list[WriteResult]] = Future()
         done.set_result([WriteResult(MetadataIndex(""), 0, share)])
         return done

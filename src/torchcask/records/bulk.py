@@ -57,7 +57,7 @@ def warn_of_not_mapping(sizes: Iterable[int]) -> None:
     if any(size >= SMALLEST_MAPPING for size in sizes):
         warnings.warn(
             "the weights were read, not mapped: mmap=True needs a local cask, directory or "
-            "aligned, uncompressed zip.",
+            "aligned zip, without compression.",
             CaskWarning,
             stacklevel=3,
         )

@@ -44,7 +44,7 @@ class DirectoryWriter(Writer):
         index = os.path.join(root, LISTING)
         self._old_index = os.stat(index) if os.path.exists(index) else None
 
-    def _store(self, name: str, size: int, blocks: Iterator[memoryview]) -> str:
+    def _store(self, name: str, blocks: Iterator[memoryview]) -> str:
         path = os.path.join(self._staging, str(len(self.records)))
         with io.FileIO(path, "x") as file:
             if self._old_index:

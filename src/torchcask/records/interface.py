@@ -63,17 +63,19 @@ class Writer(ABC):
     def write(
         self,
         name: str,
-        size: int,
+        size: int | None,
         blocks: Iterable[bytes | memoryview],
         progress: Progress | None = None,
     ) -> None:
-        """Adds a record. Its blocks may have any lengths that add up to `size`."""
-        checksums = bytearray()
-        place = self._store(name, size, _checksummed(blocks, size, checksums, progress))
-        self.records.append(Record(name, size, place, bytes(checksums)))
+        """Adds a record. Its blocks may have any lengths. They add up to `size`, if given."""
+        tally = _Tally()
+        place = self._store(name, tally.passing(blocks, progress))
+        if size not in (None, tally.size):
+            raise InvalidError(f"a record of {size:,} bytes was given {tally.size:,}")
+        self.records.append(Record(name, tally.size, place, bytes(tally.checksums)))
 
     @abstractmethod
-    def _store(self, name: str, size: int, blocks: Iterator[memoryview]) -> int | str:
+    def _store(self, name: str, blocks: Iterator[memoryview]) -> int | str:
         """Writes all of a record's bytes, and returns their offset or path."""
 
     @abstractmethod
@@ -81,28 +83,39 @@ class Writer(ABC):
         """Writes the index."""
 
 
-def _checksummed(
-    blocks: Iterable[bytes | memoryview], size: int, checksums: bytearray, progress: Progress | None
-) -> Iterator[memoryview]:
-    """Passes the blocks on, and appends the checksum of each chunk to `checksums`."""
-    chunk_hash = xxh3_64()
-    done = 0
-    for given in blocks:
-        block = memoryview(given)
-        rest = block
-        while rest:
-            part = rest[: CHUNK - done % CHUNK]
-            rest = rest[len(part) :]
-            chunk_hash.update(part)
-            done += len(part)
-            if done % CHUNK == 0 or done == size:
-                checksums += chunk_hash.digest()
-                chunk_hash.reset()
-        yield block
-        if progress:
-            progress(len(block))
-    if done != size:
-        raise InvalidError(f"a record of {size:,} bytes was given {done:,}")
+class _Tally:
+    """The size of a record that is being written, and the checksum of each of its chunks."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.checksums = bytearray()
+
+    def passing(
+        self, blocks: Iterable[bytes | memoryview], progress: Progress | None
+    ) -> Iterator[memoryview]:
+        chunk_hash = xxh3_64()
+        for given in blocks:
+            block = memoryview(given)
+            rest = block
+            while rest:
+                part = rest[: CHUNK - self.size % CHUNK]
+                rest = rest[len(part) :]
+                chunk_hash.update(part)
+                self.size += len(part)
+                if self.size % CHUNK == 0:
+                    self.checksums += chunk_hash.digest()
+                    chunk_hash.reset()
+            yield block
+            if progress:
+                progress(len(block))
+        if self.size % CHUNK:
+            self.checksums += chunk_hash.digest()
+
+
+def chunk_checksums(data: bytearray | memoryview) -> bytes:
+    """As the index has them, of bytes that start with a chunk."""
+    view = memoryview(data)
+    return b"".join(xxh3_64_digest(view[at : at + CHUNK]) for at in range(0, len(view), CHUNK))
 
 
 class Reader(ABC):

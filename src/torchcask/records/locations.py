@@ -5,12 +5,14 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from torchcask.errors import UsageError
 
 Location: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
+# One base, or those of a chain.
+Bases: TypeAlias = "Location | Sequence[Location] | None"
 # These are keyword arguments for the fsspec back end of a URL.
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
@@ -66,6 +68,12 @@ def resolve(location: Location, method: str) -> "str | IO[bytes]":
             "Bytes in memory go in an io.BytesIO."
         )
     return location
+
+
+def listed_locations(base: Bases) -> list[Location]:
+    if isinstance(base, Sequence) and not isinstance(base, str | bytes):
+        return list(base)
+    return [] if base is None else [base]
 
 
 def fixed_location(dest: Location) -> "str | IO[bytes]":

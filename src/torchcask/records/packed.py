@@ -145,7 +145,7 @@ class PackedWriter(Writer):
         self._sink.write(bytes(offset - self._sink.tell()))
         return offset
 
-    def _store(self, name: str, size: int, blocks: Iterator[memoryview]) -> int:
+    def _store(self, name: str, blocks: Iterator[memoryview]) -> int:
         offset = self._pad()
         for block in blocks:
             self._sink.write(block)

@@ -81,7 +81,7 @@ class ZipWriter(Writer):
         self._sink = sink
         self.zip = AlignedZip(sink, deflate)
 
-    def _store(self, name: str, size: int, blocks: Iterator[memoryview]) -> str:
+    def _store(self, name: str, blocks: Iterator[memoryview]) -> str:
         path = FOLDER + name
         self.zip.add(path, blocks)
         return path

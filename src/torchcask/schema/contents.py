@@ -1,11 +1,12 @@
 """All that a file holds, as the layers above hand it down, and the names of its sections."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from torchcask.schema.manifest import Manifest
+from torchcask.schema.manifest import RAW, Extension, Manifest, extension_record
 
 if TYPE_CHECKING:
     from torchcask.schema.details import Details
@@ -51,3 +52,28 @@ class Contents(Struct, frozen=True):
             found[STATE_SECTION] = self.state
         found[MANIFEST_SECTION] = self.manifest
         return found
+
+
+def with_table(contents: Contents, keeping: str, rows: Container[int], table: bytes) -> Contents:
+    """`contents`, with these storages left to a required extension whose record is `table`."""
+    manifest = contents.manifest
+    record = extension_record(len(manifest.extensions), 0)
+    manifest = replace(
+        manifest,
+        storages=tuple(
+            replace(storage, kept=keeping) if row in rows else storage
+            for row, storage in enumerate(manifest.storages)
+        ),
+        extensions=(*manifest.extensions, Extension(keeping, required=True, sizes=(len(table),))),
+    )
+    return replace(
+        contents, manifest=manifest, payloads={**contents.payloads, record: [table].copy}
+    )
+
+
+def without_table(manifest: Manifest) -> Manifest:
+    """The manifest of a file that holds the same storages raw."""
+    if manifest.keeping == RAW:
+        return manifest
+    storages = tuple(replace(storage, kept=RAW) for storage in manifest.storages)
+    return replace(manifest, storages=storages, extensions=manifest.extensions[:-1])

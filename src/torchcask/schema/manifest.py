@@ -10,6 +10,8 @@ from torchcask.schema.arguments import ITEM_SIZES, Argument, Float, Global, Row,
 RAW = "raw"
 # The required extension for storages whose bytes lie in other files.
 SHARDS = "shards"
+# The one for storages that are compressed, or that lean on those of a base.
+COMPACT = "compact"
 
 
 class Storage(Row, frozen=True):
@@ -145,8 +147,9 @@ class Manifest(Section, frozen=True):
     extensions: tuple[Extension, ...] = ()
 
     @property
-    def is_sharded(self) -> bool:
-        return any(each.name == SHARDS and each.required for each in self.extensions)
+    def keeping(self) -> str:
+        """How the storages that are not raw are kept: the name of its required extension."""
+        return next((each.name for each in self.extensions if each.required), RAW)
 
     @property
     def optional_extensions(self) -> list[Extension]:

@@ -9,6 +9,7 @@ from torchcask.kinds import KINDS
 from torchcask.limits import check_limit
 from torchcask.schema.arguments import ITEM_SIZES
 from torchcask.schema.manifest import (
+    COMPACT,
     RAW,
     SHARDS,
     STATE_TREE_ROLES,
@@ -34,7 +35,7 @@ _INT64 = 2**63
 
 def refuse_required_extensions(names: Iterable[str]) -> None:
     """Refuses those that this version of torchcask does not know."""
-    unknown = [name[:200] for name in names if name != SHARDS]
+    unknown = [name[:200] for name in names if name not in (SHARDS, COMPACT)]
     if unknown:
         raise VersionError(
             f"it needs the extension {listed(unknown)}, which this torchcask does not know. "
@@ -44,7 +45,10 @@ def refuse_required_extensions(names: Iterable[str]) -> None:
 
 def verify_manifest(manifest: Manifest) -> None:
     refuse_required_extensions(each.name for each in manifest.extensions if each.required)
-    ways = (RAW, SHARDS) if manifest.is_sharded else (RAW,)
+    # As the last, it can be dropped without renumbering the records of the others.
+    is_early = any(each.required for each in manifest.extensions[:-1])
+    require(not is_early, "a required extension is not its last")
+    ways = (RAW, manifest.keeping)
     require(manifest.state or SHARDS not in ways, "it has shards, and no tree of state")
     for storage in manifest.storages:
         require(0 <= storage.size < _INT64, "a storage has an impossible size")

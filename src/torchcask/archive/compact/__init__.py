@@ -1,0 +1,1 @@
+"""Storages that are compressed, or that lean on those of a base file."""
