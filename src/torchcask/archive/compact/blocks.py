@@ -14,6 +14,7 @@ from torchcask.archive.compact.planes import (
     stored_as_is,
     undecodable,
 )
+from torchcask.archive.compact.workspaces import Workspace
 from torchcask.errors import DamagedError
 from torchcask.records.interface import FETCH_AGAIN
 from torchcask.schema.arguments import ITEM_SIZES
@@ -22,8 +23,10 @@ from torchcask.schema.compact import Block, Method
 _GAP_SIZE = 4
 # The changed words are listed if at most one in so many has changed.
 _RARE = 4
-# If the difference is at most one in so many of a block's bytes, nothing else is tried.
-_SMALL_ENOUGH = 16
+# A sample of a block is one in so many stripes, each of so many words.
+_SAMPLED = 16
+_STRIPE = 2048
+_CLEARLY_LESS = 0.9
 _PAIRS = {"complex32": "float16", "bcomplex32": "bfloat16", "complex64": "float32"}
 
 
@@ -52,43 +55,55 @@ def unencoded(data: memoryview) -> Encoded:
     return Encoded("whole", stored_as_is(data))
 
 
-def encode_block(data: memoryview, base: memoryview | None, kind: WordType) -> Encoded:
+def encode_block(
+    data: memoryview, base: memoryview | None, kind: WordType, workspace: Workspace
+) -> Encoded:
     """`base` is as long as `data`."""
     words = np.frombuffer(data, UNSIGNED[kind.size])
-    forms = []
-    if base is not None:
-        forms.append(_against(words, np.frombuffer(base, words.dtype)))
-    if not forms or forms[0].planes.size * _SMALL_ENOUGH > len(data):
-        forms.insert(0, Encoded("whole", encode_words(words, kind.has_exponent)))
-    return min(forms, key=lambda form: form.planes.size)
+    if base is None:
+        return Encoded("whole", encode_words(words, workspace, kind.has_exponent))
+    against = _against(words, np.frombuffer(base, words.dtype), workspace)
+    if against.method == "same":
+        return against
+    if len(words) >= _SAMPLED * _STRIPE:
+        # A sample often shows that the block would be much larger by itself.
+        stripes = words[: len(words) - len(words) % _STRIPE].reshape(-1, _STRIPE)
+        sample = stripes[::_SAMPLED].flatten()
+        share = encode_words(sample, workspace, kind.has_exponent).size / sample.nbytes
+        if against.planes.size < _CLEARLY_LESS * share * len(data):
+            return against
+    whole = encode_block(data, None, kind, workspace)
+    return against if against.planes.size < whole.planes.size else whole
 
 
-def _against(words: Words, base: Words) -> Encoded:
+def _against(words: Words, base: Words, workspace: Workspace) -> Encoded:
     differs = words != base
     count = int(np.count_nonzero(differs))
     if not count:
         return Encoded("same", Planes((), ()))
     if count * _RARE > len(words):
-        return Encoded("difference", encode_words(_zigzag(words - base)))
+        return Encoded("difference", encode_words(_zigzag(words - base), workspace))
     positions = np.flatnonzero(differs)
-    gaps = np.diff(positions, prepend=0).astype(UNSIGNED[_GAP_SIZE])
-    steps = _zigzag(words[positions] - base[positions])
-    return Encoded("changes", encode_words(gaps).followed_by(encode_words(steps)), count)
+    gaps = encode_words(np.diff(positions, prepend=0).astype(UNSIGNED[_GAP_SIZE]), workspace)
+    steps = encode_words(_zigzag(words[positions] - base[positions]), workspace)
+    return Encoded("changes", gaps.followed_by(steps), count)
 
 
-def decode_block(block: Block, stored: memoryview, word_size: int, target: memoryview) -> None:
+def decode_block(
+    block: Block, stored: memoryview, word_size: int, target: memoryview, workspace: Workspace
+) -> None:
     """Fills `target`, and checks it. If the block uses a base, `target` holds the base's bytes."""
     words = np.frombuffer(target, UNSIGNED[word_size])
-    reader = PlaneReader(block.planes, stored)
+    reader = PlaneReader(block.planes, stored, workspace)
     if block.method == "whole":
         reader.decode_words(len(words), word_size, into=words)
     elif block.method == "difference":
-        words += _unzigzag(reader.decode_words(len(words), word_size))
+        words += _read_steps(reader, len(words), word_size)
     elif block.method == "changes":
         positions = np.cumsum(reader.decode_words(block.changes, _GAP_SIZE), dtype=np.int64)
         if not block.changes or positions[-1] >= len(words):
             raise undecodable()
-        words[positions] += _unzigzag(reader.decode_words(block.changes, word_size))
+        words[positions] += _read_steps(reader, block.changes, word_size)
     if xxh3_64_digest(target) != block.checksum:
         raise DamagedError(f"has a block that fails its checksum. {FETCH_AGAIN}")
 
@@ -96,13 +111,16 @@ def decode_block(block: Block, stored: memoryview, word_size: int, target: memor
 def _zigzag(steps: Words) -> Words:
     """0, -1, 1, -2 become 0, 1, 2, 3, so that a small step either way has no high bits."""
     signs = steps.view(f"<i{steps.itemsize}") >> 8 * steps.itemsize - 1
-    folded: Words = steps + steps
-    folded ^= signs.view(steps.dtype)
-    return folded
+    steps += steps
+    steps ^= signs.view(steps.dtype)
+    return steps
 
 
-def _unzigzag(folded: Words) -> Words:
-    steps: Words = folded & 1
-    np.negative(steps, out=steps)
-    steps ^= folded >> 1
+def _read_steps(reader: PlaneReader, count: int, word_size: int) -> Words:
+    """Decodes them, and undoes `_zigzag`."""
+    steps = reader.decode_words(count, word_size)
+    signs = np.bitwise_and(steps, 1, out=reader.scratch(count, word_size))
+    np.negative(signs, out=signs)
+    steps >>= 1
+    steps ^= signs
     return steps

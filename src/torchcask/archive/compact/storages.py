@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-import numpy as np
 from msgspec import Struct
 
 from torchcask.archive.compact.blocks import decode_block
+from torchcask.archive.compact.workspaces import Workspace, Workspaces
 from torchcask.archive.decoding import read_table
 from torchcask.archive.storages import Span, Storages
 from torchcask.errors import CaskError, DamagedError, UsageError
@@ -62,7 +62,7 @@ class _Wanted(Struct):
         start = self.offsets.start - span.start
         if start >= 0 and start + len(self.offsets) <= len(span.buffer):
             return self.spans.pop(0).buffer[start : start + len(self.offsets)]
-        return _scratch(len(self.offsets))
+        return memoryview(bytearray(len(self.offsets)))
 
     def hand_out(self, decoded: memoryview) -> None:
         for span in self.spans:
@@ -87,6 +87,7 @@ class CompactStorages(Storages):
         table = read_table(reader, manifest, c.Compact)
         self.needed_base = table.base
         self._base: BaseFile | None = None
+        self._workspaces = Workspaces()
         self._seekable: dict[int, bool] = {}
         self._compact = c.verified_storages(table, manifest)
         # For each storage, the offset of each block in its record, and then the record's size.
@@ -115,6 +116,8 @@ class CompactStorages(Storages):
         borrowed = sum(storage.size for storage in theirs if storage.device != "meta")
         c.check_inflation("what it takes from its base", self._from_base, self._stored, borrowed)
         self._base = base
+        if isinstance(base.storages, CompactStorages):
+            self._workspaces = base.storages._workspaces
         self.concurrency = self.concurrency or base.storages.concurrency
         self.is_remote = self.is_remote or base.storages.is_remote
 
@@ -232,31 +235,40 @@ class CompactStorages(Storages):
         step_size = _TASK_BYTES if self.is_remote else c.COMPACT_BLOCK
         for step in in_batches(blocks, lambda each: len(each.offsets), step_size):
             targets = [each.memory() for each in step]
-            in_base = [
-                Span(base_row, each.offsets.start, target)
-                for each, target in zip(step, targets, strict=True)
-                if each.block.uses_base
-                and (base_row := self._compact[each.storage].base) is not None
-            ]
-            if in_base:
-                base = self.base()
-                with base.reporting():
-                    for task in base.storages.tasks(in_base):
-                        task()
-            stored = self._fetch(step)
-            for each, target in zip(step, targets, strict=True):
-                word_size = self._compact[each.storage].word_size
-                try:
-                    decode_block(each.block, stored[: len(each.stored)], word_size, target)
-                except CaskError as error:
-                    error.in_record(storage_record(each.storage))
-                    raise
-                stored = stored[len(each.stored) :]
-                each.hand_out(target)
+            self._read_base(step, targets)
+            with self._workspaces.lend() as workspace:
+                stored = self._fetch(step, workspace)
+                for each, target in zip(step, targets, strict=True):
+                    self._decode_one(each, stored[: len(each.stored)], target, workspace)
+                    stored = stored[len(each.stored) :]
 
-    def _fetch(self, blocks: Sequence[_Wanted]) -> memoryview:
+    def _read_base(self, blocks: Sequence[_Wanted], targets: Sequence[memoryview]) -> None:
+        spans = []
+        for each, target in zip(blocks, targets, strict=True):
+            base_row = self._compact[each.storage].base
+            if base_row is not None and each.block.uses_base:
+                spans.append(Span(base_row, each.offsets.start, target))
+        if spans:
+            base = self.base()
+            with base.reporting():
+                for task in base.storages.tasks(spans):
+                    task()
+
+    def _decode_one(
+        self, wanted: _Wanted, stored: memoryview, target: memoryview, workspace: Workspace
+    ) -> None:
+        word_size = self._compact[wanted.storage].word_size
+        try:
+            with workspace.scope():
+                decode_block(wanted.block, stored, word_size, target, workspace)
+        except CaskError as error:
+            error.in_record(storage_record(wanted.storage))
+            raise
+        wanted.hand_out(target)
+
+    def _fetch(self, blocks: Sequence[_Wanted], workspace: Workspace) -> memoryview:
         """Their stored bytes, end to end. The checksums of the decoded ones cover them."""
-        stored = _scratch(sum(len(each.stored) for each in blocks))
+        stored = workspace.scratch(sum(len(each.stored) for each in blocks))
         rest = stored
         pieces = []
         for row, of_storage in itertools.groupby(blocks, lambda each: each.storage):
@@ -322,10 +334,6 @@ def _decoded_size(blocks: list[_Wanted]) -> int:
 def _run_in(file: BaseFile, task: Task) -> None:
     with file.reporting():
         task()
-
-
-def _scratch(size: int) -> memoryview:
-    return np.empty(size, np.uint8).data
 
 
 @contextlib.contextmanager

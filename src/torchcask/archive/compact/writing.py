@@ -1,6 +1,7 @@
 """Writes storages compressed or against a base, in one pass and with a few blocks in memory."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Generator, Iterable, Iterator
@@ -12,6 +13,7 @@ from torchcask.archive.compact.blocks import Encoded, WordType, encode_block, un
 from torchcask.archive.compact.partners import find_partners, labels_of
 from torchcask.archive.compact.references import blocks_of, find_references, in_blocks, sizes_of
 from torchcask.archive.compact.storages import BaseFile, is_span
+from torchcask.archive.compact.workspaces import Workspaces
 from torchcask.archive.storages import digest_of
 from torchcask.codecs import json
 from torchcask.errors import printable
@@ -39,8 +41,9 @@ class _Job(Struct):
     encoded: Encoded | None = None
     checksums: bytes = b""  # of its chunks
 
-    def run(self) -> None:
-        self.encoded = encode_block(self.data, self.base, self.kind)
+    def run(self, workspaces: Workspaces) -> None:
+        with workspaces.lend() as workspace:
+            self.encoded = encode_block(self.data, self.base, self.kind, workspace)
         self.checksums = chunk_checksums(self.data)
         self.base = None
 
@@ -169,10 +172,11 @@ def _file_name(display_name: str) -> str:
 def _finished(jobs: Iterable[_Job]) -> Generator[_Job, None, None]:
     """The jobs in order, each after it has run."""
     batches = in_batches(jobs, lambda job: len(job.data), _BATCH_BYTES)
+    workspaces = Workspaces()
     done: list[_Job] = []
     running = next(batches, [])
     while running:
-        with Crew(job.run for job in running):
+        with Crew(functools.partial(job.run, workspaces) for job in running):
             yield from done
             done = running
             running = next(batches, [])
