@@ -9,12 +9,13 @@ from torchcask.schema.manifest import COMPACT, Manifest
 from torchcask.schema.verifier import require
 
 # This many bytes of a storage are encoded together. It is a multiple of the size of a chunk.
-COMPACT_BLOCK = 1 << 20
-# Among a block's planes, these two say that words are cut in two. Any other entry is a size.
+COMPACT_BLOCK = 2 << 20
+# Among a block's planes, these say how words are made of parts. Any other entry is a size.
 HALVES = 0
 EXPONENT = -1
-# Two trees of words of eight bytes have fewer entries.
-_MOST_ENTRIES = 30
+NIBBLES = -2
+# A tree for words of eight bytes and one for words of four have fewer entries.
+_MOST_ENTRIES = 64
 
 Method = Literal[
     "whole",  # its words
@@ -27,7 +28,7 @@ Method = Literal[
 class Block(Row, frozen=True):
     method: Method
     checksum: bytes  # of its decoded bytes
-    planes: tuple[int, ...] = ()  # each tree of them, with a node before its two parts
+    planes: tuple[int, ...] = ()  # each tree of them, with a node before its parts
     changes: int = 0
 
     @property

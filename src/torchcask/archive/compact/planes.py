@@ -16,7 +16,7 @@ import zstandard
 from torchcask.archive.compact.workspaces import Workspace
 from torchcask.errors import DamagedError
 from torchcask.records.interface import FETCH_AGAIN
-from torchcask.schema.compact import EXPONENT, HALVES
+from torchcask.schema.compact import EXPONENT, HALVES, NIBBLES
 
 Words: TypeAlias = "np.ndarray[Any, Any]"
 
@@ -26,6 +26,12 @@ _SIGN_AND_MANTISSA = np.uint16(0x807F).view(np.int16)
 _EXPONENT_UNIT = np.uint16(0x80)
 # A plane that stays above this share of its size is not worth the time to decode it.
 _WORTHWHILE = 0.99
+# A plane of at least so many bytes is packed into nibbles, if at most one in so many does not fit.
+_FEWEST_PACKED = 32 << 10
+_RARE_OUTLIERS = 1024
+_SAMPLE_STEP = 61
+_LARGEST_NIBBLE = 15
+_OUTLIER = np.dtype([("position", "<u4"), ("value", "u1")])
 
 
 class Planes(NamedTuple):
@@ -48,10 +54,8 @@ def stored_as_is(data: bytes | memoryview) -> Planes:
 
 def encode_words(words: Words, workspace: Workspace, has_exponent: bool = False) -> Planes:
     """`has_exponent` says that the top bit is a sign, and the next eight are an exponent."""
-    as_is = stored_as_is(words.view(np.uint8).data)
     if words.itemsize == 1:
-        frame = workspace.compressor.compress(words.data)
-        return stored_as_is(frame) if len(frame) < _WORTHWHILE * words.nbytes else as_is
+        return _as_nibbles(words, workspace) or _compressed(words, workspace)
     half = UNSIGNED[words.itemsize // 2]
     low = words.astype(half)
     if has_exponent and words.itemsize == 2:
@@ -65,7 +69,35 @@ def encode_words(words: Words, workspace: Workspace, has_exponent: bool = False)
         high = (words >> 8 * half.itemsize).astype(half)
     planes = Planes((cut,), ()).followed_by(encode_words(low, workspace))
     planes = planes.followed_by(encode_words(high, workspace, has_exponent))
-    return planes if planes.size < words.nbytes else as_is
+    return planes if planes.size < words.nbytes else stored_as_is(words.view(np.uint8).data)
+
+
+def _compressed(plane: Words, workspace: Workspace) -> Planes:
+    frame = workspace.compressor.compress(plane.data)
+    return stored_as_is(frame if len(frame) < _WORTHWHILE * len(plane) else plane.data)
+
+
+def _as_nibbles(plane: Words, workspace: Workspace) -> Planes | None:
+    """If nearly all are among 16 neighbouring values. zstd's time goes by the number of bytes."""
+    if len(plane) < _FEWEST_PACKED or len(plane) % 2:
+        return None
+    sample = plane[::_SAMPLE_STEP].copy()
+    lowest = max(int(sample.max()) - _LARGEST_NIBBLE, 0)
+    if np.count_nonzero(sample < lowest) * _RARE_OUTLIERS > 2 * len(sample):
+        return None
+    nibbles = plane - np.uint8(lowest)
+    positions = np.flatnonzero(nibbles > _LARGEST_NIBBLE)
+    if len(positions) * _RARE_OUTLIERS > len(plane):
+        return None
+    outliers = np.empty(len(positions), _OUTLIER)
+    outliers["position"] = positions
+    outliers["value"] = plane[positions]
+    nibbles[positions] = 0
+    first, second = nibbles.reshape(2, -1)
+    second *= 16
+    first |= second
+    preamble = stored_as_is(bytes([lowest]) + outliers.tobytes())
+    return Planes((NIBBLES,), ()).followed_by(preamble).followed_by(_compressed(first, workspace))
 
 
 def undecodable() -> DamagedError:
@@ -87,7 +119,9 @@ class PlaneReader:
         """Without `into`, the result is in scratch memory or in the stored bytes."""
         entry = next(self._entries, None)
         if entry is not None and entry > 0:
-            return self._plane(entry, count, word_size, into)
+            return self._plane(self._take(entry), count, word_size, into)
+        if entry == NIBBLES and word_size == 1:
+            return self._from_nibbles(self.scratch(count, 1) if into is None else into)
         if not (entry == HALVES and word_size > 1) and not (entry == EXPONENT and word_size == 2):
             raise undecodable()
         words = self.scratch(count, word_size) if into is None else into
@@ -104,10 +138,31 @@ class PlaneReader:
         words |= low
         return words
 
-    def _plane(self, stored_size: int, count: int, word_size: int, into: "Words | None") -> Words:
-        stored = self._data[:stored_size]
-        self._data = self._data[stored_size:]
-        if stored_size == count * word_size:
+    def _from_nibbles(self, plane: Words) -> Words:
+        preamble = self._take(next(self._entries, 0))
+        if len(plane) % 2 or len(preamble) % _OUTLIER.itemsize != 1:
+            raise undecodable()
+        outliers = np.frombuffer(preamble[1:], _OUTLIER)
+        first, second = plane.reshape(2, -1)
+        packed = self._plane(self._take(next(self._entries, 0)), len(first), 1, None)
+        np.bitwise_and(packed, _LARGEST_NIBBLE, out=first)
+        np.right_shift(packed, 4, out=second)
+        plane += np.uint8(preamble[0])
+        try:
+            plane[outliers["position"]] = outliers["value"]
+        except IndexError:
+            raise undecodable() from None
+        return plane
+
+    def _take(self, size: int) -> memoryview:
+        if size <= 0:
+            raise undecodable()
+        taken = self._data[:size]
+        self._data = self._data[size:]
+        return taken
+
+    def _plane(self, stored: memoryview, count: int, word_size: int, into: "Words | None") -> Words:
+        if len(stored) == count * word_size:
             words = np.frombuffer(stored, UNSIGNED[word_size])
             if into is None:
                 return words

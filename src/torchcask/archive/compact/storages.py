@@ -29,7 +29,7 @@ from torchcask.schema.manifest import Manifest, storage_record
 from torchcask.schema.verifier import require, verify_index
 
 # One thread decodes so many bytes in a row. With fewer, two threads would fault one huge page in.
-_TASK_BYTES = 4 * c.COMPACT_BLOCK
+_TASK_BYTES = 2 * c.COMPACT_BLOCK
 
 
 class BaseFile(Protocol):

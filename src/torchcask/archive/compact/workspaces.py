@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import zstandard
 
 from torchcask.records.interface import ALIGNMENT
-from torchcask.records.memory import allocate
+from torchcask.records.memory import allocate, allocate_many
 from torchcask.schema.compact import COMPACT_BLOCK
 
 # Little more than zstd's entropy coder. In weights, matches are chance, and cost room and time.
@@ -27,7 +27,7 @@ class Workspace:
     """For one thread at a time."""
 
     def __init__(self) -> None:
-        self._memory = allocate(_SCRATCH_BYTES)
+        (self._memory,) = allocate_many([_SCRATCH_BYTES])
         self._used = 0
 
     @functools.cached_property
