@@ -41,7 +41,7 @@ bench: .venv/.dev
 
 fuzz: .venv/.dev
 	$(BIN)/uv pip install --python .venv atheris
-	set -e; for target in record_file zip_index schema model state protobuf shards pickle safetensors; do \
+	set -e; for target in record_file zip_index schema model state protobuf shards compact pickle safetensors; do \
 		$(BIN)/python -m fuzz.run $$target $(FUZZ_SECONDS); done
 
 .venv/.base: pyproject.toml

@@ -22,6 +22,7 @@ from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 import torchcask
 from fuzz.calls import call_in_a_child
 from tests.cases import modules, more_scripts, programs, quantized_scripts, scripts
+from tests.support.compact import TABLE, with_table
 from tests.support.forging import packed, records_of, with_extension
 from tests.support.sharded import grid, save_split
 from tests.support.small import mlp, saved, saved_state
@@ -34,6 +35,7 @@ from torchcask.records.packed import FRAMINGS, MAGIC
 SEPARATOR = b"\xff\xfe\xfd\xfc"
 _FILES = {"labels.txt": "heron,otter", "empty": ""}
 _SHARDED_RECORDS = ("extensions/0-0", "manifest.json", "state.json")
+_COMPACT_RECORDS = (TABLE, "manifest.json", *(f"storages/{row}" for row in range(1, 5)))
 _MLP_CALLS = [((torch.ones(3, 4),), {})]
 _EXPORTED = (
     "conjugate_view_buffer", "sparse_csr_buffer", "tensor_subclass_weight", "derived_dimensions",
@@ -230,11 +232,7 @@ def _shards(data):
     """The records of a sharded checkpoint's index."""
     folder, records = _sharded()
     records = records | dict(zip(_SHARDED_RECORDS, data.split(SEPARATOR), strict=False))
-    size = b'"required":true,"sizes":[%d]' % len(records["extensions/0-0"])
-    records["manifest.json"] = re.sub(
-        rb'"required":true,"sizes":\[\d+]', size, records["manifest.json"]
-    )
-    Path(folder.name, "index.cask").write_bytes(packed(records).getvalue())
+    Path(folder.name, "index.cask").write_bytes(with_table(records, records[TABLE]).getvalue())
     for action in (
         torchcask.load_state,
         lambda src: torchcask.open(src).verify(),
@@ -262,6 +260,43 @@ def _shards_seeds():
     return [SEPARATOR.join(_sharded()[1][name] for name in _SHARDED_RECORDS)]
 
 
+@functools.cache
+def _compact_original():
+    """A base, and the records of a file over it that has every method and every kind of plane."""
+    generator = torch.Generator().manual_seed(0)
+    old = [torch.randn(300, generator=generator) for _ in range(3)]
+    few_values = torch.arange(32768).remainder(4).byte().index_fill(0, torch.tensor([7]), 99)
+    new = [
+        old[0],
+        old[1] * 1.005,
+        old[2] + (torch.arange(300) == 9),
+        old[0].repeat(2).bfloat16(),
+        few_values,
+    ]
+    base = saved_state(old)
+    return base, records_of(saved_state(new, base=io.BytesIO(base), compress=True))
+
+
+def _compact(data):
+    """The table of a compact file, its manifest, and its storages' records."""
+    base, records = _compact_original()
+    records = records | dict(zip(_COMPACT_RECORDS, data.split(SEPARATOR), strict=False))
+    mended = with_table(records, records[TABLE]).getvalue()
+    for action in (
+        torchcask.load_state,
+        lambda src, base: torchcask.open(src, base=base).verify(),
+        lambda src, base: list(summary_lines(summarize(torchcask.open(src)), all_weights=True)),
+        lambda src, base: [each[1:] for each in torchcask.open(src, base=base).tensors.values()],
+        lambda src, base: torchcask.convert(src, io.BytesIO(), base=base, compress=True),
+    ):
+        with contextlib.suppress(torchcask.CaskError):
+            action(io.BytesIO(mended), base=io.BytesIO(base))
+
+
+def _compact_seeds():
+    return [SEPARATOR.join(_compact_original()[1][name] for name in _COMPACT_RECORDS)]
+
+
 # Name -> (the target, what makes its seeds).
 TARGETS = {
     "record_file": (record_file, lambda: _file_seeds("cask", "protobuf")),
@@ -271,6 +306,7 @@ TARGETS = {
     "state": (functools.partial(_metadata, "state"), lambda: _metadata_seeds("state")),
     "protobuf": (functools.partial(_metadata, "protobuf"), lambda: _metadata_seeds("protobuf")),
     "shards": (_shards, _shards_seeds),
+    "compact": (_compact, _compact_seeds),
     "pickle": (_converted, _checkpoint_seeds),
     "safetensors": (_safetensors, _safetensors_seeds),
 }

@@ -18,6 +18,7 @@ from torchcask.archive import format1
 from torchcask.archive.pair import Document
 from torchcask.records.interface import Record
 from torchcask.schema.arguments import ITEM_SIZES
+from torchcask.schema.compact import Compact
 from torchcask.schema.expressions import FUNCTIONS
 from torchcask.schema.manifest import Manifest
 from torchcask.schema.model import Model
@@ -139,7 +140,9 @@ def describe_structs(*roots):
 
 
 def describe_schema():
-    structs = describe_structs(Record, Manifest, Document, Script, Shapes, State, Model, Shards)
+    structs = describe_structs(
+        Record, Manifest, Document, Script, Shapes, State, Model, Shards, Compact
+    )
     dtypes = "".join(f"  {name}: {size}\n" for name, size in sorted(ITEM_SIZES.items()))
     functions = "".join(
         f"  {name}: {FUNCTIONS[name].arity or 'any'}\n" for name in sorted(FUNCTIONS)

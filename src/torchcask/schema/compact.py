@@ -27,7 +27,7 @@ Method = Literal[
 
 class Block(Row, frozen=True):
     method: Method
-    checksum: bytes  # of its decoded bytes
+    checksum: bytes  # of its stored bytes, and then its decoded ones
     planes: tuple[int, ...] = ()  # each tree of them, with a node before its parts
     changes: int = 0
 

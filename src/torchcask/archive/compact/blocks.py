@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_digest
+from xxhash import xxh3_64
 
 from torchcask.archive.compact.planes import (
     UNSIGNED,
@@ -48,7 +48,10 @@ class Encoded(NamedTuple):
     changes: int = 0
 
     def block(self, decoded: memoryview) -> Block:
-        return Block(self.method, xxh3_64_digest(decoded), self.planes.entries, self.changes)
+        checksum = xxh3_64()
+        for data in (*self.planes.data, decoded):
+            checksum.update(data)
+        return Block(self.method, checksum.digest(), self.planes.entries, self.changes)
 
 
 def unencoded(data: memoryview) -> Encoded:
@@ -94,6 +97,7 @@ def decode_block(
 ) -> None:
     """Fills `target`, and checks it. If the block uses a base, `target` holds the base's bytes."""
     words = np.frombuffer(target, UNSIGNED[word_size])
+    checksum = xxh3_64(stored)  # first, since decoding may work in these bytes
     reader = PlaneReader(block.planes, stored, workspace)
     if block.method == "whole":
         reader.decode_words(len(words), word_size, into=words)
@@ -104,7 +108,8 @@ def decode_block(
         if not block.changes or positions[-1] >= len(words):
             raise undecodable()
         words[positions] += _read_steps(reader, block.changes, word_size)
-    if xxh3_64_digest(target) != block.checksum:
+    checksum.update(target)
+    if checksum.digest() != block.checksum:
         raise DamagedError(f"has a block that fails its checksum. {FETCH_AGAIN}")
 
 

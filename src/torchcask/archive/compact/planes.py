@@ -170,7 +170,9 @@ class PlaneReader:
             return into
         words = self.scratch(count, word_size) if into is None else into
         try:
-            # This stops where the memory ends, whatever size the frame states.
+            if zstandard.frame_content_size(stored) != words.nbytes:
+                raise undecodable()
+            # This stops where the memory ends, whatever the frame goes on to hold.
             size = self._workspace.decompressor.stream_reader(stored).readinto(words)
         except zstandard.ZstdError:
             raise undecodable() from None

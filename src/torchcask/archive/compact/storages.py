@@ -267,7 +267,7 @@ class CompactStorages(Storages):
         wanted.hand_out(target)
 
     def _fetch(self, blocks: Sequence[_Wanted], workspace: Workspace) -> memoryview:
-        """Their stored bytes, end to end. The checksums of the decoded ones cover them."""
+        """Their stored bytes, end to end. They are checked when they are decoded."""
         stored = workspace.scratch(sum(len(each.stored) for each in blocks))
         rest = stored
         pieces = []
