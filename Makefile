@@ -38,6 +38,8 @@ vision: .venv-vision/.vision
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.run $(if $(BASELINE),--baseline $(BASELINE))
 	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/uv pip install --python .venv zipnn
+	$(BIN)/python -m benchmarks.compact
 
 fuzz: .venv/.dev
 	$(BIN)/uv pip install --python .venv atheris

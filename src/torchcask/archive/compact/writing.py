@@ -28,7 +28,7 @@ from torchcask.schema.manifest import COMPACT, storage_record
 # A smaller storage would gain less than its row in the table takes.
 _SMALLEST = 1024
 # Threads encode so many bytes, while the caller writes the last batch and reads the next.
-_BATCH_BYTES = 6 * c.COMPACT_BLOCK
+_BATCH_BYTES = 4 * c.COMPACT_BLOCK
 _LONGEST_NAME = 255
 
 
