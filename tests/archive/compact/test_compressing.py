@@ -247,3 +247,20 @@ def test_a_plain_file_needs_no_zstd(path):
     torchcask.save_state(weights(), path)
     python(code, path, barred=["zstandard"])
     assert exactly(torchcask.load_state(path)) == exactly(weights())
+
+
+def test_open_files_share_their_scratch_memory_until_the_last_has_gone(path):
+    torchcask.save_state(weights(), path, compress=True)
+    code = """
+import gc, torchcask
+from torchcask.archive.compact.workspaces import Workspace
+def count():
+    gc.collect()
+    return sum(type(each) is Workspace for each in gc.get_objects())
+archives = [torchcask.open(sys.argv[1]) for _ in range(20)]
+assert all(each.tensors["half"][:].shape == (600, 512) for each in archives)
+assert count() == 1
+del archives
+assert count() == 0
+"""
+    python(code, path)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 
 from torchcask.archive.compact.blocks import decode_block
-from torchcask.archive.compact.workspaces import Workspace, Workspaces
+from torchcask.archive.compact.workspaces import Workspace, shared_workspaces
 from torchcask.archive.decoding import read_table
 from torchcask.archive.storages import Span, Storages
 from torchcask.errors import CaskError, DamagedError, UsageError
@@ -87,7 +87,7 @@ class CompactStorages(Storages):
         table = read_table(reader, manifest, c.Compact)
         self.needed_base = table.base
         self._base: BaseFile | None = None
-        self._workspaces = Workspaces()
+        self._workspaces = shared_workspaces()
         self._seekable: dict[int, bool] = {}
         self._compact = c.verified_storages(table, manifest)
         # For each storage, the offset of each block in its record, and then the record's size.
@@ -116,8 +116,6 @@ class CompactStorages(Storages):
         borrowed = sum(storage.size for storage in theirs if storage.device != "meta")
         c.check_inflation("what it takes from its base", self._from_base, self._stored, borrowed)
         self._base = base
-        if isinstance(base.storages, CompactStorages):
-            self._workspaces = base.storages._workspaces
         self.concurrency = self.concurrency or base.storages.concurrency
         self.is_remote = self.is_remote or base.storages.is_remote
 

@@ -6,6 +6,7 @@ slow in a virtual machine, and `malloc` hands large blocks back to the system.
 
 import contextlib
 import functools
+import weakref
 from collections import deque
 from collections.abc import Iterator
 
@@ -72,3 +73,11 @@ class Workspaces:
                 yield workspace
         finally:
             self._idle.append(workspace)
+
+
+_in_use: weakref.WeakValueDictionary[str, Workspaces] = weakref.WeakValueDictionary()
+
+
+def shared_workspaces() -> Workspaces:
+    """One pool for all open files, such as a thousand shards. Its memory goes with the last."""
+    return _in_use.setdefault("pool", Workspaces())
