@@ -46,7 +46,7 @@ def block(row, stored, base, count, size):
 
     if method == "whole":
         return tree(entries, take, count, size).tobytes()
-    words = np.frombuffer(base, f"<u{size}", count).copy()
+    words = np.frombuffer(base.ljust(count * size, b"\0"), f"<u{size}", count).copy()
     if method != "same":
         where = np.cumsum(tree(entries, take, changes, 4)) if method == "changes" else slice(None)
         steps = tree(entries, take, changes or count, size)

@@ -4,15 +4,18 @@ A file says which base it needs, and never where that is.
 """
 
 import contextlib
+import functools
 import os
-from typing import IO, TypeVar
+import stat
+from typing import IO, NoReturn, TypeVar
 
 from torchcask.archive.store import Store
-from torchcask.errors import CaskError, UsageError, about, listed
+from torchcask.errors import CaskError, UsageError, about
 from torchcask.limits import MAX_BASES
 from torchcask.records.interface import fingerprint
 from torchcask.records.layouts import open_reader
 from torchcask.records.locations import (
+    Address,
     Bases,
     Location,
     StorageOptions,
@@ -47,8 +50,8 @@ class GivenBases(contextlib.ExitStack):
         self._options = options
         if len(self._locations) > MAX_BASES:
             raise UsageError(
-                f"a chain may have {MAX_BASES} bases. Save over an earlier one, or make one whole "
-                "with `torchcask convert --whole`."
+                f"at most {MAX_BASES} bases can be given. List only those of the chain, and "
+                "start a new one from a whole file, as `torchcask convert --whole` makes."
             )
         with contextlib.ExitStack() as stack:
             self._stores = [
@@ -56,43 +59,52 @@ class GivenBases(contextlib.ExitStack):
             ]
             self.push(stack.pop_all())
 
+    @functools.cached_property
+    def _readable(self) -> dict[str, Store]:
+        """By fingerprint, the file with the shortest whole chain. So no chain runs in a circle."""
+        readable: dict[str, Store] = {}
+        reached = [each for each in self._stores if not each.needed_base]
+        while reached:
+            new = {each.fingerprint: each for each in reached if each.fingerprint not in readable}
+            readable |= new
+            reached = [each for each in self._stores if _needed(each) in new]
+        return readable
+
     def link(self, store: Store) -> None:
         """Gives the store its base, and that its own. If none was given, it does nothing."""
-        # Several can have the same weights. Each serves once, so a chain cannot run in a circle.
-        unused = [each for each in self._stores if each is not store]
-        unused.sort(key=lambda each: each.needed_base is not None)
-        chain = [store]
-        while self._stores and (needed := chain[-1].needed_base):
-            found = next((each for each in unused if each.fingerprint == needed.fingerprint), None)
-            if found is None:
-                others = "".join(f" {each.name!r} has {each.fingerprint}." for each in unused[:4])
-                with about(chain[-1].name):
-                    raise UsageError(
-                        f"it needs its base, {needed.name!r}, and no file that was given has its "
-                        f"fingerprint, {needed.fingerprint}.{others} Give that base, with its "
-                        "weights as they were, and list every base of a chain."
-                    )
-            unused.remove(found)
-            chain.append(found)
-        while len(chain) > 1:
-            base = chain.pop()
-            chain[-1].use_base(base)
+        needed = _needed(store)
+        if not self._stores or needed is None:
+            return
+        if needed not in self._readable:
+            self._name_the_gap(store)
+        self.link(self._readable[needed])
+        store.use_base(self._readable[needed])
+
+    def _name_the_gap(self, store: Store) -> NoReturn:
+        others = {each.fingerprint: each for each in self._stores if each is not store}
+        while _needed(store) in others:
+            store = others.pop(str(_needed(store)))
+        assert store.needed_base is not None
+        found = "".join(
+            f" {each.name!r} has {each.fingerprint}." for each in [*others.values()][:4]
+        )
+        with about(store.name):
+            raise UsageError(
+                f"it needs its base, {store.needed_base.name!r}, whose fingerprint is "
+                f"{store.needed_base.fingerprint}, and no file that was given serves as that."
+                f"{found} Give that base, with its weights as they were, and list every base of a "
+                "chain."
+            )
 
     def newest(self) -> Store | None:
-        """The one that no other needs, linked. If each is needed, as after an undo, the last."""
-        if not self._stores:
-            return None
-        needed = {each.needed_base.fingerprint for each in self._stores if each.needed_base}
-        ends = [each for each in self._stores if each.fingerprint not in needed]
-        newest = (ends or self._stores)[-1]
-        # Where a file is missing from the middle of a chain, this names it.
-        for end in (*ends, newest):
-            self.link(end)
-        if any(end.fingerprint != newest.fingerprint for end in ends):
-            raise UsageError(
-                f"the bases {listed(end.name for end in ends)} are not of one chain. Give one "
-                "base, with the bases that it needs."
-            )
+        """The last one that no other needs, linked. A chain starts anew at each whole file."""
+        for store in self._stores:
+            if store.needed_base and _needed(store) not in self._readable:
+                self._name_the_gap(store)
+        needed = {self._readable[each] for each in map(_needed, self._stores) if each}
+        newest = next((each for each in reversed(self._stores) if each not in needed), None)
+        if newest:
+            self.link(newest)
         return newest
 
     def refuse_overwriting(self, dest: Location) -> None:
@@ -107,31 +119,41 @@ class GivenBases(contextlib.ExitStack):
     def _would_change(
         self, target: "str | IO[bytes]", source: "str | IO[bytes]", base: Store
     ) -> bool:
+        if base.shards and base.reader.address:
+            source = base.reader.address.folder().path
         theirs = _status(source)
         if not isinstance(target, str):
             return target is source or _is_same(_status(target), theirs)
         if theirs and not is_url(target):
             return _is_at_or_inside(os.path.realpath(target), theirs)
-        # An object has many URLs, and a URL can lead to a local file. Only the contents tell.
-        is_in_memory = not isinstance(source, str) and not hasattr(source, "path")
-        if is_in_memory and not theirs:
-            return False
-        if not (is_url(target) or os.path.isfile(target) or os.path.isdir(target)):
+        # An object has many URLs, and bytes in memory have none. Only the contents tell.
+        address = Address(target if is_url(target) else os.path.realpath(target))
+        places = [address, address.folder()] if base.shards else [address]
+        return any(self._has_copy(place.path, base) for place in places)
+
+    def _has_copy(self, place: str, base: Store) -> bool:
+        if not (is_url(place) or _status(place)):
             return False
         try:
-            with about(target), contextlib.closing(open_reader(target, self._options)) as there:
+            with about(place), contextlib.closing(open_reader(place, self._options)) as there:
                 found = fingerprint(there.records.values())
         except CaskError:
             return False
         return found == fingerprint(base.reader.records.values())
 
 
+def _needed(store: Store) -> str | None:
+    """The fingerprint of its base."""
+    return store.needed_base.fingerprint if store.needed_base else None
+
+
 def _status(file: "str | IO[bytes]") -> os.stat_result | None:
-    """None unless it is on this machine's file system."""
+    """None unless it is a file or a folder on this machine."""
     try:
-        return os.stat(file if isinstance(file, str) else file.fileno())
+        status = os.stat(file if isinstance(file, str) else file.fileno())
     except (OSError, AttributeError, ValueError):
         return None
+    return status if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode) else None
 
 
 def _is_at_or_inside(path: str, other: os.stat_result) -> bool:

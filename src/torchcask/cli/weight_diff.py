@@ -44,13 +44,18 @@ def _weights(manifest: Manifest) -> dict[str, _Weight]:
 def _changed_facts(old: _Weight, new: _Weight) -> Iterator[str]:
     for key in _COMPARED_FACTS:
         if old.facts[key] != new.facts[key]:
-            yield f"{key.replace('_', ' ')} {old.facts[key]} -> {new.facts[key]}"
+            before, after = (_shown(each.facts[key]) for each in (old, new))
+            yield f"{key.replace('_', ' ')} {before} -> {after}"
     is_parameter = old.manifest.tensors[old.row].parameter
     are_states = old.manifest.state and new.manifest.state  # A program's roles say it already.
     if are_states and is_parameter != new.manifest.tensors[new.row].parameter:
         yield "Parameter -> Tensor" if is_parameter else "Tensor -> Parameter"
     if _settings(old.manifest, old.row) != _settings(new.manifest, new.row):
         yield "its kind, settings or requires_grad changed"
+
+
+def _shown(fact: object) -> object:
+    return "nothing" if fact is None else fact
 
 
 def _changed_data(pairs: list[Pair | None] | None, changes: Mapping[Pair, str]) -> Iterator[str]:

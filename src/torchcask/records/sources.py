@@ -95,6 +95,10 @@ class FileSource(Source):
         self.size = os.fstat(file.fileno()).st_size
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        if self._file.closed:
+            raise UsageError(
+                "it has been closed. Read it inside its `with` block, or open it again."
+            )
         pending = [buffer for buffer in buffers if len(buffer)]
         while pending:
             count = platform.read_at(self._file, offset, pending, self._lock)
@@ -174,6 +178,23 @@ class ObjectSource(Source):
                     offset += len(data)
 
 
+class BytesSource(Source):
+    """What an `io.BytesIO` holds from its position on. That stays, so many can read one at once."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        # CPython shares these bytes with the object, until that is written to.
+        self._data = memoryview(file.getvalue())[file.tell() :]
+        self.size = len(self._data)
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        for buffer in buffers:
+            data = self._data[offset : offset + len(buffer)]
+            if len(data) < len(buffer):
+                raise ended_early(self.size)
+            buffer[:] = data
+            offset += len(data)
+
+
 class Window(io.RawIOBase):
     """Part of a source as a file object, for the libraries that need one."""
 
@@ -229,7 +250,7 @@ def from_object(file: IO[bytes]) -> Source:
     position = file.tell()
     if position == 0 and _is_plain_file(file):
         return FileSource(io.FileIO(os.dup(file.fileno())), _DUPLICATES_LOCK)
-    source = ObjectSource(file)
+    source = BytesSource(file) if type(file) is io.BytesIO else ObjectSource(file)
     if position and not source.size:
         raise UsageError("the file object is at its end. Rewind it with seek(0).")
     return source

@@ -2,11 +2,13 @@
 
 import copy
 import io
+import itertools
 import json
 import os
 import pickle
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -82,12 +84,16 @@ def test_changed_weights_are_stored_as_differences(base, path, rename, share, mo
     assert loads_as(state, path, base)
 
 
-@pytest.mark.parametrize("rows", [1100, 1290, 1310, 2000])
-def test_an_embedding_of_another_length_keeps_its_common_blocks(base, path, rows):
+@pytest.mark.parametrize("form", [{}, {"compress": True}, {"layout": "zip-deflated"}])
+@pytest.mark.parametrize("rows", [100, 1024, 1100, 1299, 1301, 1536, 2000])
+def test_an_embedding_of_another_length_costs_only_its_new_rows(base, path, rows, form):
+    torchcask.save_state(weights(), base, **form)
     state = {"large": torch.cat([weights()["large"], torch.randn(700, 1024)])[:rows].clone()}
     torchcask.save_state(state, path, base=base, compress=True)
-    assert path.stat().st_size < state["large"].nbytes - 4 * MIB
+    assert path.stat().st_size < state["large"][1300:].nbytes + 3000
     assert loads_as(state, path, base)
+    with torchcask.open(path, base=base) as archive:
+        assert torch.equal(archive.tensors["large"][-2:], state["large"][-2:])
 
 
 def test_a_file_with_nothing_of_its_base_needs_none(base, path):
@@ -170,11 +176,22 @@ def test_a_chain_is_given_in_any_order(tmp_path):
         saved_state(weights(), base=[files[2], files[0]])
 
 
-def test_a_chain_may_stand_still_and_go_back(tmp_path):
-    states = [weights(), weights(), tuned(weights(), 0.01), weights(), tuned(weights())]
-    files = chain_of(states, tmp_path, compress=True)
-    for state, file in zip(states, files, strict=True):
-        assert loads_as(state, file, files[::-1])
+@pytest.mark.parametrize("steps", ["aaba", "abcb", "abac"])
+def test_a_chain_may_stand_still_and_go_back(steps, tmp_path):
+    kept = torch.randn(500)
+    known = {step: {"kept": kept, "moved": torch.randn(500)} for step in steps}
+    states = [known[step] for step in steps]
+    files = chain_of(states, tmp_path)
+    for order in itertools.permutations(files):
+        assert all(loads_as(state, file, order) for state, file in zip(states, files, strict=True))
+        assert loads_as(states[1], io.BytesIO(saved_state(states[1], base=order)), order)
+
+
+def test_two_files_that_need_each_other_are_refused(base, path, tmp_path):
+    torchcask.save_state(tuned(weights(), 0.01), path, base=base, compress=True)
+    torchcask.save_state(weights(), back := tmp_path / "back", base=[base, path], compress=True)
+    with pytest.raises(torchcask.UsageError, match="it needs its base"):
+        torchcask.load_state(back, base=[path, back])
 
 
 @pytest.mark.slow
@@ -186,14 +203,31 @@ def test_the_longest_chain_loads_and_a_longer_one_is_not_written(tmp_path):
     ]
     files = chain_of(states, tmp_path, compress=True)
     assert loads_as(states[-1], files[-1], files[:-1])
-    with pytest.raises(torchcask.UsageError, match="a chain may have 128 bases"):
+    with pytest.raises(torchcask.UsageError, match="at most 128 bases"):
         saved_state(states[0], base=files)
 
 
-def test_unrelated_bases_are_no_chain(base, path):
-    torchcask.save_state(weights(seed=1), path)
-    with pytest.raises(torchcask.UsageError, match="not of one chain"):
-        saved_state(weights(), base=[base, path])
+def test_a_chain_goes_on_after_a_step_that_took_nothing_from_it(tmp_path):
+    chain = []
+    for step, seed in enumerate([0, 0, 1, 2, 2]):
+        state = weights(seed, rows=10) | {"step": torch.tensor(step)}
+        torchcask.save_state(state, file := tmp_path / str(step), base=chain)
+        assert loads_as(state, file, chain)
+        chain.append(file)
+    needed = [torchcask.open(file).needed_base for file in chain]
+    assert [each and each.name for each in needed] == [None, "0", None, None, "3"]
+
+
+def test_one_buffer_serves_many_saves_and_loads_at_once(tmp_path):
+    base = io.BytesIO(saved_state(weights()))
+    states = {tmp_path / str(number): tuned(weights(), 0.01) for number in range(4)}
+    saves = [
+        torchcask.save_state(state, file, base=base, compress=True, background=True)
+        for file, state in states.items()
+    ]
+    assert [each.result() for each in saves] == [None] * 4
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(lambda file: loads_as(states[file], file, base), states))
 
 
 @pytest.mark.parametrize(
@@ -279,7 +313,7 @@ def test_a_changed_base_is_refused(base, path, changed):
     other = weights()
     other[changed].view(-1)[-1] += 1
     torchcask.save_state(other, base)
-    with pytest.raises(torchcask.UsageError, match="no file that was given has its fingerprint"):
+    with pytest.raises(torchcask.UsageError, match="no file that was given serves as that"):
         torchcask.load_state(path, base=base)
 
 
@@ -336,19 +370,33 @@ def test_a_save_over_its_own_base_is_refused_under_any_name(base, path, monkeypa
 def test_nor_in_an_object_store_a_folder_or_a_buffer(tmp_path):
     torchcask.save_state(weights(), url := f"memory://{tmp_path}/base.cask")
     torchcask.save_state(weights(), folder := tmp_path / "base", layout="directory")
-    buffer = io.BytesIO(saved_state(weights()))
+    torchcask.save_state(weights(), file := tmp_path / "base.cask")
+    buffer = io.BytesIO(file.read_bytes())
     for dest, base in (
         (url.replace("memory:///", "memory://"), url),
         (url, fsspec.open(url).open()),
         (folder, folder),
         (folder / "torchcask.json", folder),
         (buffer, buffer),
+        (url, buffer),
+        (file, buffer),
     ):
         with pytest.raises(torchcask.UsageError, match="its own base"):
             torchcask.save_state(
                 {}, dest, base=base, layout="directory" if dest == folder else None
             )
     assert loads_as(weights(), url, None)
+    assert loads_as(weights(), folder, None)
+
+
+@pytest.mark.parametrize("scheme", ["", "local://"])
+@pytest.mark.parametrize("name", ["", "/index.cask"])
+def test_nor_over_a_shard_of_it(tmp_path, scheme, name):
+    save_split(weights(), {"large": grid((1300, 1024), [9])}, folder := tmp_path / "run")
+    for file, dest_scheme in itertools.product(folder.iterdir(), ["", "local://"]):
+        with pytest.raises(torchcask.UsageError, match="its own base"):
+            torchcask.save_state({}, f"{dest_scheme}{file}", base=f"{scheme}{folder}{name}")
+    torchcask.save_state({}, f"local://{tmp_path}/beside", base=f"{scheme}{folder}{name}")
     assert loads_as(weights(), folder, None)
 
 

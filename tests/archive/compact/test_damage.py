@@ -155,6 +155,15 @@ def test_a_reference_must_have_the_size_of_the_bases_storage():
         load(packed(records))
 
 
+def test_a_block_must_start_inside_the_bases_storage():
+    old = {"long": torch.randn(COMPACT_BLOCK // 2), "short": torch.randn(COMPACT_BLOCK // 4)}
+    base = io.BytesIO(saved_state(old))
+    data = saved_state({"long": tuned(old, 0.01)["long"]}, base=base, compress=True)
+    setting("storages", 0, 1, to=1)(table := table_of(data))
+    with pytest.raises(InvalidError, match="does not fit the one that it has in the base"):
+        torchcask.load_state(with_table(records_of(data), json.dumps(table).encode()), base=base)
+
+
 def test_a_missing_table_is_refused():
     records = records_of(FILE)
     del records[TABLE]

@@ -15,6 +15,7 @@ def raw(state):
 def test_a_reader_written_from_the_docs_decodes_every_method():
     old = weights()
     new = weights() | {"half": tuned(old)["half"], "new": torch.randn(700, 1000)}
+    new["large"] = torch.cat([new["large"], torch.randn(3, 1024)])
     new["large"][0] = 1
     data = saved_state(new, base=io.BytesIO(saved_state(old)), compress=True)
     assert methods_in(data) == {"whole", "same", "difference", "changes"}

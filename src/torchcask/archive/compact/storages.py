@@ -16,11 +16,11 @@ from torchcask.errors import CaskError, DamagedError, UsageError
 from torchcask.records.bulk import warn_of_not_mapping
 from torchcask.records.crew import Crew, Task
 from torchcask.records.interface import (
-    CHUNK,
     FETCH_AGAIN,
     Piece,
     Progress,
     Reader,
+    whole_chunks,
 )
 from torchcask.records.memory import allocate_many
 from torchcask.records.ranges import in_batches, joined
@@ -126,7 +126,7 @@ class CompactStorages(Storages):
         if not storage.blocks:
             return base_size == self.size(row)
         blocks = zip(storage.blocks, c.block_ranges(self.size(row)), strict=True)
-        return all(is_span(offsets, base_size) for block, offsets in blocks if block.uses_base)
+        return all(offsets.start < base_size for block, offsets in blocks if block.uses_base)
 
     def base(self) -> BaseFile:
         if self._base is None:
@@ -242,15 +242,24 @@ class CompactStorages(Storages):
 
     def _read_base(self, blocks: Sequence[_Wanted], targets: Sequence[memoryview]) -> None:
         spans = []
+        resized = []  # the base's bytes and their target, where one storage ends before the other
         for each, target in zip(blocks, targets, strict=True):
             base_row = self._compact[each.storage].base
-            if base_row is not None and each.block.uses_base:
-                spans.append(Span(base_row, each.offsets.start, target))
+            if base_row is None or not each.block.uses_base:
+                continue
+            chunks = whole_chunks(each.offsets.start, len(target))
+            size = min(chunks.stop, self.base().storages.size(base_row)) - chunks.start
+            theirs = target if size == len(target) else memoryview(bytearray(size))
+            spans.append(Span(base_row, chunks.start, theirs))
+            if theirs is not target:
+                resized.append((theirs, target))
         if spans:
             base = self.base()
             with base.reporting():
                 for task in base.storages.tasks(spans):
                     task()
+        for theirs, target in resized:
+            target[:] = fitted(theirs, len(target))
 
     def _decode_one(
         self, wanted: _Wanted, stored: memoryview, target: memoryview, workspace: Workspace
@@ -320,9 +329,9 @@ class CompactStorages(Storages):
                 )
 
 
-def is_span(offsets: range, size: int) -> bool:
-    """Whether a block's offsets can be read alone from a storage of `size` bytes."""
-    return offsets.stop == size or (offsets.stop < size and offsets.stop % CHUNK == 0)
+def fitted(base: memoryview, size: int) -> memoryview:
+    """A base's bytes for a block of this size. Past their end, they count as zeros."""
+    return base[:size] if len(base) >= size else memoryview(bytes(base).ljust(size, b"\0"))
 
 
 def _decoded_size(blocks: list[_Wanted]) -> int:

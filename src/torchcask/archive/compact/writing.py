@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from torchcask.archive.compact.blocks import Encoded, WordType, encode_block, unencoded, word_type
 from torchcask.archive.compact.partners import find_partners, labels_of
 from torchcask.archive.compact.references import blocks_of, find_references, in_blocks, sizes_of
-from torchcask.archive.compact.storages import BaseFile, is_span
+from torchcask.archive.compact.storages import BaseFile, fitted
 from torchcask.archive.compact.workspaces import Workspaces
 from torchcask.archive.storages import digest_of
 from torchcask.codecs import json
@@ -129,12 +129,11 @@ class CompactWriter:
         """For each block of a storage, its partner's bytes there."""
         partner = self._partners.get(row)
         theirs: Iterator[bytearray] = iter(())
-        base_size = 0
         if self._base and partner is not None:
             theirs = blocks_of(self._base, partner)
-            base_size = self._base.storages.size(partner)
         for offsets in c.block_ranges(self._sizes[row]):
-            yield memoryview(next(theirs))[: len(offsets)] if is_span(offsets, base_size) else None
+            block = next(theirs, None)
+            yield None if block is None else fitted(memoryview(block), len(offsets))
 
     def _stored_planes(
         self, row: int, jobs: Iterator[_Job], progress: Progress | None
