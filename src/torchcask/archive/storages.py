@@ -87,7 +87,7 @@ class Storages:
         return digest_of(self._reader.records[storage_record(storage)].checksums)
 
     def computed_digest(self, storage: int) -> str:
-        return digest_of(b"".join(map(chunk_checksums, self.stream(storage))))
+        return digest_of(chunk_checksums(self.stream(storage)))
 
     def fingerprint(self) -> str:
         """What tells these storages from any others. It is the same however they are kept."""

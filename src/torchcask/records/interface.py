@@ -112,10 +112,12 @@ class _Tally:
             self.checksums += chunk_hash.digest()
 
 
-def chunk_checksums(data: bytearray | memoryview) -> bytes:
+def chunk_checksums(blocks: Iterable[bytes | memoryview]) -> bytearray:
     """As the index has them, of bytes that start with a chunk."""
-    view = memoryview(data)
-    return b"".join(xxh3_64_digest(view[at : at + CHUNK]) for at in range(0, len(view), CHUNK))
+    tally = _Tally()
+    for _ in tally.passing(blocks, None):
+        pass
+    return tally.checksums
 
 
 class Reader(ABC):

@@ -14,6 +14,7 @@ COMPACT_BLOCK = 2 << 20
 HALVES = 0
 EXPONENT = -1
 NIBBLES = -2
+SPARSE = -3
 # A tree for words of eight bytes and one for words of four have fewer entries.
 _MOST_ENTRIES = 64
 

@@ -16,7 +16,7 @@ import zstandard
 from torchcask.archive.compact.workspaces import Workspace
 from torchcask.errors import DamagedError
 from torchcask.records.interface import FETCH_AGAIN
-from torchcask.schema.compact import EXPONENT, HALVES, NIBBLES
+from torchcask.schema.compact import EXPONENT, HALVES, NIBBLES, SPARSE
 
 Words: TypeAlias = "np.ndarray[Any, Any]"
 
@@ -26,10 +26,14 @@ _SIGN_AND_MANTISSA = np.uint16(0x807F).view(np.int16)
 _EXPONENT_UNIT = np.uint16(0x80)
 # A plane that stays above this share of its size is not worth the time to decode it.
 _WORTHWHILE = 0.99
-# A plane of at least so many bytes is packed into nibbles, if at most one in so many does not fit.
+# A plane of at least so many bytes is packed before zstd sees it, if a sample shows a way.
 _FEWEST_PACKED = 32 << 10
-_RARE_OUTLIERS = 1024
 _SAMPLE_STEP = 61
+# With a share of other bytes between these, runs of zeros are so many that zstd is slow to match them.
+_LEAST_SPARSE = 0.01
+_MOST_SPARSE = 0.2
+# Nibbles serve if at most one byte in so many does not fit.
+_RARE_OUTLIERS = 1024
 _LARGEST_NIBBLE = 15
 _OUTLIER = np.dtype([("position", "<u4"), ("value", "u1")])
 
@@ -55,7 +59,7 @@ def stored_as_is(data: bytes | memoryview) -> Planes:
 def encode_words(words: Words, workspace: Workspace, has_exponent: bool = False) -> Planes:
     """`has_exponent` says that the top bit is a sign, and the next eight are an exponent."""
     if words.itemsize == 1:
-        return _as_nibbles(words, workspace) or _compressed(words, workspace)
+        return _packed(words, workspace) or _compressed(words, workspace)
     half = UNSIGNED[words.itemsize // 2]
     low = words.astype(half)
     if has_exponent and words.itemsize == 2:
@@ -77,11 +81,27 @@ def _compressed(plane: Words, workspace: Workspace) -> Planes:
     return stored_as_is(frame if len(frame) < _WORTHWHILE * len(plane) else plane.data)
 
 
-def _as_nibbles(plane: Words, workspace: Workspace) -> Planes | None:
-    """If nearly all are among 16 neighbouring values. zstd's time goes by the number of bytes."""
+def _packed(plane: Words, workspace: Workspace) -> Planes | None:
+    """zstd's time goes by the number of bytes, so it is given fewer."""
     if len(plane) < _FEWEST_PACKED or len(plane) % 2:
         return None
     sample = plane[::_SAMPLE_STEP].copy()
+    if _LEAST_SPARSE < np.count_nonzero(sample) / len(sample) < _MOST_SPARSE:
+        return _as_sparse(plane, workspace)
+    return _as_nibbles(plane, sample, workspace)
+
+
+def _as_sparse(plane: Words, workspace: Workspace) -> Planes:
+    """The pairs of bytes that are not zero, as few are in the high bytes of small differences."""
+    pairs = plane.view(UNSIGNED[2])
+    is_kept = pairs != 0
+    bitmap = _compressed(np.packbits(is_kept), workspace)
+    kept = _compressed(pairs.take(np.flatnonzero(is_kept)).view(np.uint8), workspace)
+    return Planes((SPARSE,), ()).followed_by(bitmap).followed_by(kept)
+
+
+def _as_nibbles(plane: Words, sample: Words, workspace: Workspace) -> Planes | None:
+    """If nearly all are among 16 neighbouring values."""
     lowest = max(int(sample.max()) - _LARGEST_NIBBLE, 0)
     if np.count_nonzero(sample < lowest) * _RARE_OUTLIERS > 2 * len(sample):
         return None
@@ -120,8 +140,9 @@ class PlaneReader:
         entry = next(self._entries, None)
         if entry is not None and entry > 0:
             return self._plane(self._take(entry), count, word_size, into)
-        if entry == NIBBLES and word_size == 1:
-            return self._from_nibbles(self.scratch(count, 1) if into is None else into)
+        if entry in (NIBBLES, SPARSE) and word_size == 1 and count % 2 == 0:
+            unpack = self._from_nibbles if entry == NIBBLES else self._from_sparse
+            return unpack(self.scratch(count, 1) if into is None else into)
         if not (entry == HALVES and word_size > 1) and not (entry == EXPONENT and word_size == 2):
             raise undecodable()
         words = self.scratch(count, word_size) if into is None else into
@@ -140,11 +161,11 @@ class PlaneReader:
 
     def _from_nibbles(self, plane: Words) -> Words:
         preamble = self._take(next(self._entries, 0))
-        if len(plane) % 2 or len(preamble) % _OUTLIER.itemsize != 1:
+        if len(preamble) % _OUTLIER.itemsize != 1:
             raise undecodable()
         outliers = np.frombuffer(preamble[1:], _OUTLIER)
         first, second = plane.reshape(2, -1)
-        packed = self._plane(self._take(next(self._entries, 0)), len(first), 1, None)
+        packed = self._next_plane(len(first), 1)
         np.bitwise_and(packed, _LARGEST_NIBBLE, out=first)
         np.right_shift(packed, 4, out=second)
         plane += np.uint8(preamble[0])
@@ -153,6 +174,17 @@ class PlaneReader:
         except IndexError:
             raise undecodable() from None
         return plane
+
+    def _from_sparse(self, plane: Words) -> Words:
+        pairs = plane.view(UNSIGNED[2])
+        bitmap = self._next_plane((len(pairs) + 7) // 8, 1)
+        positions = np.flatnonzero(np.unpackbits(bitmap, count=len(pairs)).view(bool))
+        pairs.fill(0)
+        pairs[positions] = self._next_plane(len(positions), 2)
+        return plane
+
+    def _next_plane(self, count: int, word_size: int) -> Words:
+        return self._plane(self._take(next(self._entries, 0)), count, word_size, None)
 
     def _take(self, size: int) -> memoryview:
         if size <= 0:

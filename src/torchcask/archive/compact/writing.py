@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from torchcask.archive.compact.blocks import Encoded, WordType, encode_block, unencoded, word_type
 from torchcask.archive.compact.partners import find_partners, labels_of
+from torchcask.archive.compact.planes import Words
 from torchcask.archive.compact.references import blocks_of, find_references, in_blocks, sizes_of
 from torchcask.archive.compact.storages import BaseFile, fitted
 from torchcask.archive.compact.workspaces import Workspaces
@@ -39,12 +40,12 @@ class _Job(Struct):
     base: memoryview | None
     kind: WordType
     encoded: Encoded | None = None
-    checksums: bytes = b""  # of its chunks
+    checksums: bytes | bytearray = b""  # of its chunks
 
     def run(self, workspaces: Workspaces) -> None:
         with workspaces.lend() as workspace:
             self.encoded = encode_block(self.data, self.base, self.kind, workspace)
-        self.checksums = chunk_checksums(self.data)
+        self.checksums = chunk_checksums([self.data])
         self.base = None
 
 
@@ -123,17 +124,17 @@ class CompactWriter:
             size = self._sizes[row]
             blocks = in_blocks(self._contents.payloads[storage_record(row)](), size)
             for block, base in zip(blocks, self._base_blocks(row), strict=True):
-                yield _Job(memoryview(block), base, kind)
+                yield _Job(block.data, base, kind)
 
     def _base_blocks(self, row: int) -> Iterator[memoryview | None]:
         """For each block of a storage, its partner's bytes there."""
         partner = self._partners.get(row)
-        theirs: Iterator[bytearray] = iter(())
+        theirs: Iterator[Words] = iter(())
         if self._base and partner is not None:
             theirs = blocks_of(self._base, partner)
         for offsets in c.block_ranges(self._sizes[row]):
             block = next(theirs, None)
-            yield None if block is None else fitted(memoryview(block), len(offsets))
+            yield None if block is None else fitted(block.data, len(offsets))
 
     def _stored_planes(
         self, row: int, jobs: Iterator[_Job], progress: Progress | None
@@ -175,7 +176,9 @@ def _finished(jobs: Iterable[_Job]) -> Generator[_Job, None, None]:
     done: list[_Job] = []
     running = next(batches, [])
     while running:
-        with Crew(functools.partial(job.run, workspaces) for job in running):
+        # With the largest first, the threads finish at about the same time.
+        by_size = sorted(running, key=lambda job: len(job.data), reverse=True)
+        with Crew(functools.partial(job.run, workspaces) for job in by_size):
             yield from done
             done = running
             running = next(batches, [])
