@@ -35,7 +35,7 @@ from torchcask.records.packed import FRAMINGS, MAGIC
 SEPARATOR = b"\xff\xfe\xfd\xfc"
 _FILES = {"labels.txt": "heron,otter", "empty": ""}
 _SHARDED_RECORDS = ("extensions/0-0", "manifest.json", "state.json")
-_COMPACT_RECORDS = (TABLE, "manifest.json", *(f"storages/{row}" for row in range(1, 5)))
+_COMPACT_RECORDS = (TABLE, "manifest.json", *(f"storages/{row}" for row in range(1, 6)))
 _MLP_CALLS = [((torch.ones(3, 4),), {})]
 _EXPORTED = (
     "conjugate_view_buffer", "sparse_csr_buffer", "tensor_subclass_weight", "derived_dimensions",
@@ -272,6 +272,7 @@ def _compact_original():
         old[2] + (torch.arange(300) == 9),
         old[0].repeat(2).bfloat16(),
         few_values,
+        torch.arange(32768).remainder(10) == 0,
     ]
     base = saved_state(old)
     return base, records_of(saved_state(new, base=io.BytesIO(base), compress=True))

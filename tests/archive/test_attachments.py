@@ -141,3 +141,12 @@ def test_info_of_anything_else_points_to_open():
     for value in (state, torch.nn.Linear(1, 1), "model.cask"):
         with pytest.raises(torchcask.UsageError, match=r"torchcask\.open"):
             torchcask.info(value)
+
+
+def test_a_closed_archive_says_so(path):
+    torchcask.save_state({"w": torch.ones(3)}, path, files={"notes": "text"})
+    with torchcask.open(path) as archive:
+        weight = archive.tensors["w"]
+    for read in weight.read, lambda: archive.files["notes"]:
+        with pytest.raises(torchcask.UsageError, match="it has been closed"):
+            read()

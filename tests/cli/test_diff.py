@@ -12,7 +12,7 @@ from torch import nn
 import torchcask
 from tests.support.forging import forged, setting
 from tests.support.processes import python
-from tests.support.small import export, saved
+from tests.support.small import differences_between, export, saved, saved_state
 from torchcask.cli.diff import differences
 from torchcask.cli.line_diff import changed_lines
 
@@ -82,6 +82,12 @@ def test_overlapping_views_are_compared_without_being_written_out():
     old, new, twin = (forged(data, manifest=sliding) for data in (same, other, same))
     assert "under its overlapping elements differ" in compared(old, new)[1]
     assert compared(forged(same, manifest=sliding), twin) == []
+
+
+def test_a_new_tie_is_told_in_words():
+    weight = torch.ones(3)
+    files = saved_state({"a": weight, "b": weight.clone()}), saved_state({"a": weight, "b": weight})
+    assert "b: tied to nothing -> a" in "\n".join(differences_between(*files))
 
 
 def test_integers_that_a_double_cannot_tell_apart():

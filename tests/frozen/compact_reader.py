@@ -32,6 +32,11 @@ def tree(entries, take, count, size):
         for position, word in struct.iter_unpack("<IB", preamble[1:]):
             words[position] = word
         return words
+    if entry == -3:
+        is_kept = np.unpackbits(tree(entries, take, -(-count // 16), 1))[: count // 2] == 1
+        pairs = np.zeros(count // 2, "<u2")
+        pairs[is_kept] = tree(entries, take, int(is_kept.sum()), 2)
+        return pairs.view("u1")
     low, high = (tree(entries, take, count, size // 2).astype(f"<u{size}") for _ in range(2))
     return low + (high << 4 * size) if entry == 0 else (low & 0x7F) + (high << 7) + (low >> 7 << 15)
 

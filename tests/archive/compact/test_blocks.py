@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from torchcask.archive.compact.blocks import WordType, decode_block, encode_block
 from torchcask.archive.compact.workspaces import Workspace
-from torchcask.schema.compact import NIBBLES
+from torchcask.schema.compact import NIBBLES, SPARSE
 
 KINDS = [WordType(size) for size in (1, 2, 4, 8)] + [WordType(2, True), WordType(4, True)]
 
@@ -49,6 +49,23 @@ def test_every_bfloat16_comes_back_among_ordinary_ones():
         words = ordinary.copy()
         words[1 : 61 * len(part) : 61] = part  # where the sample does not look
         assert NIBBLES in through(words, None, WordType(2, True)).planes
+
+
+@given(
+    count=st.integers(32768, 40000).map(lambda pairs: 2 * pairs),
+    share=st.floats(0.05, 0.15),
+    seed=st.integers(0, 1000),
+)
+def test_bytes_that_are_mostly_zero_come_back(count, share, seed):
+    random = np.random.default_rng(seed)
+    words = random.integers(1, 256, count, "u1") * (random.random(count) < share)
+    assert through(words, None, WordType()).planes[0] == SPARSE
+
+
+def test_noise_does_not_grow_where_its_sample_is_mostly_zero():
+    words = np.random.default_rng(0).integers(0, 256, (2000, 61), "u1")
+    words[200:, 0] = 0
+    assert through(words.ravel(), None, WordType()).planes == (words.size,)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -29,7 +29,7 @@ _WORTHWHILE = 0.99
 # A plane of at least so many bytes is packed before zstd sees it, if a sample shows a way.
 _FEWEST_PACKED = 32 << 10
 _SAMPLE_STEP = 61
-# With a share of other bytes between these, runs of zeros are so many that zstd is slow to match them.
+# If a share between these is not zero, runs of zeros are so many that zstd is slow to match them.
 _LEAST_SPARSE = 0.01
 _MOST_SPARSE = 0.2
 # Nibbles serve if at most one byte in so many does not fit.
@@ -91,10 +91,12 @@ def _packed(plane: Words, workspace: Workspace) -> Planes | None:
     return _as_nibbles(plane, sample, workspace)
 
 
-def _as_sparse(plane: Words, workspace: Workspace) -> Planes:
+def _as_sparse(plane: Words, workspace: Workspace) -> Planes | None:
     """The pairs of bytes that are not zero, as few are in the high bytes of small differences."""
     pairs = plane.view(UNSIGNED[2])
     is_kept = pairs != 0
+    if 2 * np.count_nonzero(is_kept) > len(pairs):
+        return None
     bitmap = _compressed(np.packbits(is_kept), workspace)
     kept = _compressed(pairs.take(np.flatnonzero(is_kept)).view(np.uint8), workspace)
     return Planes((SPARSE,), ()).followed_by(bitmap).followed_by(kept)
