@@ -76,12 +76,19 @@ def _plan_view(storages: Storages, view: View) -> _Pending:
     def finish() -> torch.Tensor:
         found = view_of(storage_of(memory), replace(view, offset=(begin - base) // item_size))
         # A copy lets go of the rest of the chunks, but would multiply an expanded tensor.
-        return found.clone() if math.prod(view.shape) * item_size < len(memory) else found
+        return _copy_of(found) if math.prod(view.shape) * item_size < len(memory) else found
 
     spans = [
         Span(view.storage, run.start, memory[run.start - base : run.stop - base]) for run in runs
     ]
     return _Pending(spans, finish)
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.element_size() > 1:
+        return tensor.clone()
+    # torch can neither copy nor negate some dtypes of one byte, such as uint4.
+    return tensor if tensor.is_neg() else tensor.view(torch.uint8).clone().view(tensor.dtype)
 
 
 def select(view: View, index: Any) -> View:

@@ -56,6 +56,16 @@ def test_every_dtype_comes_back(dtype):
     assert len(file) < 0.5 * len(data)
 
 
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype_is_sliced(dtype, compress):
+    data = torch.randint(0, 2, (100, 800), dtype=torch.uint8)
+    file = saved_state({"w": data.view(getattr(torch, dtype))}, compress=compress)
+    found = torchcask.open(io.BytesIO(file)).tensors["w"][3:9:2]
+    assert found.dtype == getattr(torch, dtype)
+    assert torch.equal(found.view(torch.uint8), data[3:9:2])
+
+
 def test_views_of_several_dtypes_and_an_odd_size_still_share():
     data = torch.randint(0, 3, (3 * MIB + 1,), dtype=torch.uint8)
     state = [data[:4000].view(torch.float32), data, torch.eye(99).to_sparse()]
