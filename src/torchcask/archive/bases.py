@@ -25,6 +25,8 @@ from torchcask.records.locations import (
 )
 
 S = TypeVar("S", bound=Store)
+# A message gives the fingerprints of so many files.
+_MOST_SHOWN = 4
 
 
 def with_bases(store: S, base: Bases, options: StorageOptions) -> S:
@@ -82,18 +84,18 @@ class GivenBases(contextlib.ExitStack):
 
     def _name_the_gap(self, store: Store) -> NoReturn:
         others = {each.fingerprint: each for each in self._stores if each is not store}
-        while _needed(store) in others:
-            store = others.pop(str(_needed(store)))
-        assert store.needed_base is not None
-        found = "".join(
-            f" {each.name!r} has {each.fingerprint}." for each in [*others.values()][:4]
-        )
+        needed = store.needed_base
+        while needed and needed.fingerprint in others:
+            store = others.pop(needed.fingerprint)
+            needed = store.needed_base
+        assert needed is not None
+        shown = list(others.values())[:_MOST_SHOWN]
+        found = "".join(f" {each.name!r} has {each.fingerprint}." for each in shown)
         with about(store.name):
             raise UsageError(
-                f"it needs its base, {store.needed_base.name!r}, whose fingerprint is "
-                f"{store.needed_base.fingerprint}, and no file that was given serves as that."
-                f"{found} Give that base, with its weights as they were, and list every base of a "
-                "chain."
+                f"it needs its base, {needed.name!r}, whose fingerprint is {needed.fingerprint}, "
+                f"and no file that was given serves as that.{found} Give that base, with its "
+                "weights as they were, and list every base of a chain."
             )
 
     def newest(self) -> Store | None:

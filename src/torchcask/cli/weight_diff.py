@@ -44,8 +44,7 @@ def _weights(manifest: Manifest) -> dict[str, _Weight]:
 def _changed_facts(old: _Weight, new: _Weight) -> Iterator[str]:
     for key in _COMPARED_FACTS:
         if old.facts[key] != new.facts[key]:
-            before, after = (_shown(each.facts[key]) for each in (old, new))
-            yield f"{key.replace('_', ' ')} {before} -> {after}"
+            yield f"{key.replace('_', ' ')} {_shown(old.facts[key])} -> {_shown(new.facts[key])}"
     is_parameter = old.manifest.tensors[old.row].parameter
     are_states = old.manifest.state and new.manifest.state  # A program's roles say it already.
     if are_states and is_parameter != new.manifest.tensors[new.row].parameter:
