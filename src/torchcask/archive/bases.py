@@ -74,13 +74,19 @@ class GivenBases(contextlib.ExitStack):
 
     def link(self, store: Store) -> None:
         """Gives the store its base, and that its own. If none was given, it does nothing."""
+        base = self._base_of(store) if self._stores else None
+        if base:
+            self.link(base)
+            store.use_base(base)
+
+    def _base_of(self, store: Store) -> Store | None:
+        """None if it needs none. It raises if a file of its chain was not given."""
         needed = _needed(store)
-        if not self._stores or needed is None:
-            return
+        if needed is None:
+            return None
         if needed not in self._readable:
             self._name_the_gap(store)
-        self.link(self._readable[needed])
-        store.use_base(self._readable[needed])
+        return self._readable[needed]
 
     def _name_the_gap(self, store: Store) -> NoReturn:
         others = {each.fingerprint: each for each in self._stores if each is not store}
@@ -100,10 +106,7 @@ class GivenBases(contextlib.ExitStack):
 
     def newest(self) -> Store | None:
         """The last one that no other needs, linked. A chain starts anew at each whole file."""
-        for store in self._stores:
-            if store.needed_base and _needed(store) not in self._readable:
-                self._name_the_gap(store)
-        needed = {self._readable[each] for each in map(_needed, self._stores) if each}
+        needed = set(map(self._base_of, self._stores))
         newest = next((each for each in reversed(self._stores) if each not in needed), None)
         if newest:
             self.link(newest)

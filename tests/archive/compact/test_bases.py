@@ -176,8 +176,15 @@ def test_a_chain_is_given_in_any_order(tmp_path):
         saved_state(weights(), base=[files[2], files[0]])
 
 
+def test_a_chain_may_stand_still_and_go_back(tmp_path):
+    states = [weights(), weights(), tuned(weights(), 0.01), weights(), tuned(weights())]
+    files = chain_of(states, tmp_path, compress=True)
+    for state, file in zip(states, files, strict=True):
+        assert loads_as(state, file, files[::-1])
+
+
 @pytest.mark.parametrize("steps", ["aaba", "abcb", "abac"])
-def test_a_chain_may_stand_still_and_go_back(steps, tmp_path):
+def test_such_a_chain_is_given_in_any_order_too(steps, tmp_path):
     kept = torch.randn(500)
     known = {step: {"kept": kept, "moved": torch.randn(500)} for step in steps}
     states = [known[step] for step in steps]

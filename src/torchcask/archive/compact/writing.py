@@ -14,7 +14,7 @@ from torchcask.archive.compact.partners import find_partners, labels_of
 from torchcask.archive.compact.planes import Words
 from torchcask.archive.compact.references import blocks_of, find_references, in_blocks, sizes_of
 from torchcask.archive.compact.storages import BaseFile, fitted
-from torchcask.archive.compact.workspaces import Workspaces
+from torchcask.archive.compact.workspaces import Workspaces, shared_workspaces
 from torchcask.archive.storages import digest_of
 from torchcask.codecs import json
 from torchcask.errors import printable
@@ -172,7 +172,7 @@ def _file_name(display_name: str) -> str:
 def _finished(jobs: Iterable[_Job]) -> Generator[_Job, None, None]:
     """The jobs in order, each after it has run."""
     batches = in_batches(jobs, lambda job: len(job.data), _BATCH_BYTES)
-    workspaces = Workspaces()
+    workspaces = shared_workspaces()
     done: list[_Job] = []
     running = next(batches, [])
     while running:
